@@ -1,3 +1,5 @@
+import gc
+import multiprocessing
 import sys
 
 import numpy as np
@@ -142,6 +144,34 @@ def test_sanity_checks_and_limits_leave_no_epoch_short(photos, limits):
     assert [len(epoch) for epoch in trained] == [6 if limits else 36] * 3
     assert scored == [list(range(6 if limits else 10))] * 3
     assert ([trained], scored) == tally(photos, **settings)
+
+
+@needs_dali
+def test_a_worker_can_collect_garbage_though_it_inherits_a_dead_pipeline(photos):
+    data = ClassificationDataModule(photos, splits=["val"], backend="dali", workers=0, image_size=24)
+    gc.disable()
+    try:
+        cycle = data.val_dataloader()
+        cycle.append(cycle)
+        list(cycle[0])
+        del cycle
+        worker = multiprocessing.get_context("fork").Process(target=gc.collect)
+        worker.start()
+    finally:
+        gc.enable()
+    worker.join(30)
+    worker.kill()
+    assert worker.exitcode == 0
+
+
+@needs_dali
+def test_a_new_head_is_probed_through_dali(photos):
+    keys = {"init_from": train_tiny(photos, "noisy_network"), "init_exclude": "6", "head.probe": True}
+    runs = [
+        train_tiny(photos, "noisy_network", data__backend=name, optimizer__lr=0, **keys) for name in ("torch", "dali")
+    ]
+    heads = [weights(run)["network.6.weight"].flatten() for run in runs]
+    assert torch.cosine_similarity(*heads, dim=0) > 0.99
 
 
 @needs_dali

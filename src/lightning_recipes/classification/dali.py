@@ -4,7 +4,6 @@ The samples and their draws are the torch loader's. DALI's own readers would bri
 random state and their own padding.
 """
 
-import gc
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -135,8 +134,6 @@ class DaliLoader(DataLoader):
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         # Not a generator itself, so that the workers start when a DataLoader's would.
-        if self.num_workers and self._iterator is None:
-            gc.collect()  # So that no dead pipeline is forked into a worker.
         return self._batches(super().__iter__())
 
     def _batches(self, plans: Iterator[Batch]) -> Iterator[Batch]:

@@ -1,5 +1,7 @@
 """The only module that imports DALI: one graph that decodes a part of each image, resizes it and mirrors it."""
 
+import os
+import weakref
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -62,6 +64,7 @@ class Graph:
         self._pipeline = define(spec, batch_size, threads, device.index or 0 if device.type == "cuda" else None)
         self._pipeline.build()
         self.busy = False
+        _graphs.add(self)
 
     def start(self, encoded: Sequence[np.ndarray], geometry: Mapping[str, Tensor]) -> None:
         self._pipeline.feed_input("encoded", list(encoded))
@@ -80,3 +83,9 @@ class Graph:
         batch = torch.from_dlpack(images.as_tensor())
         self._pipeline.release_outputs()
         return batch.permute(0, 3, 1, 2)
+
+
+# A forked process must never free a graph: its destructor would wait for threads that a fork does not copy.
+_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+_kept_in_children: list[Graph] = []
+os.register_at_fork(before=lambda: _kept_in_children.extend(_graphs), after_in_parent=_kept_in_children.clear)
