@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
 .PHONY: install demo test lint soak gpu-check
 
@@ -8,17 +9,18 @@ install: $(INSTALLED)
 
 $(INSTALLED): setup.cfg pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	@# DALI has wheels for some platforms only, and everything else works without it.
-	$(BIN)/python -m pip install --quiet --only-binary nvidia-dali-cuda120 --editable ".[dali]" || \
-		echo "NVIDIA DALI could not be installed here, so data.backend=dali is not available."
+	$(INSTALL) --only-binary nvidia-dali-cuda120 --editable ".[dev,dali]" || { $(INSTALL) --editable ".[dev]" && \
+		echo "NVIDIA DALI could not be installed here, so data.backend=dali is not available."; }
+	@# pip would compile on one core, and the packages' own tests too. Some ship files that are not meant to compile.
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib src || true
 	touch $@
 
 demo: install
 	$(BIN)/python train.py recipe=demo_classify
 
 test: install
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 soak: install
 	PYTHONPATH="$(CURDIR)/tests" $(BIN)/python -m support.soak
