@@ -1,20 +1,21 @@
-"""What the int8 scripts share: the pretrained networks, and their protected files, which are made once."""
+"""What the int8 scripts share: the pretrained networks, and their protected files."""
 
 import argparse
+import tempfile
 from pathlib import Path
 
 from common import parser
 from lightning_recipes import protect
-from lightning_recipes.core.files import cache_folder
 
 NETWORKS = ("resnet18", "resnet50")
 RECIPE = "imagenet_resnet"
+_SCRATCH = tempfile.TemporaryDirectory()
 
 
 def int8_parser(description: str | None, networks: tuple[str, ...] = NETWORKS) -> argparse.ArgumentParser:
     arguments = parser(description)
     arguments.add_argument("--networks", nargs="+", choices=NETWORKS, default=networks)
-    arguments.add_argument("--work", type=Path, default=cache_folder() / "int8-benchmarks", help="for the files made")
+    arguments.add_argument("--work", type=Path, default=Path(_SCRATCH.name), help="keep the files made, and reuse them")
     return arguments
 
 
