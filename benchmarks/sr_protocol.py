@@ -5,7 +5,7 @@ import io
 
 from common import parser, print_table
 from lightning_recipes import evaluate
-from lightning_recipes.super_resolution.pixels import read_picture
+from lightning_recipes.super_resolution.pixels import read_bitmap
 from lightning_recipes.super_resolution.resize import downscale
 
 REFERENCE = {2: (33.68, 0.9304), 3: (30.40, 0.8690), 4: (28.43, 0.8113)}
@@ -18,8 +18,8 @@ def main() -> None:
     for scale, (psnr, ssim) in REFERENCE.items():
         differing = total = 0
         for file in sorted(root.glob("HR/*.png")):
-            theirs = read_picture(root / f"LR_bicubic/X{scale}/{file.stem}x{scale}.png").pixels
-            differing += int((downscale(read_picture(file).pixels, scale) != theirs).sum())
+            theirs = read_bitmap(root / f"LR_bicubic/X{scale}/{file.stem}x{scale}.png").pixels
+            differing += int((downscale(read_bitmap(file).pixels, scale) != theirs).sum())
             total += theirs.size
         with contextlib.redirect_stdout(io.StringIO()):
             keys = {"model.name": "bicubic", "data.root": root, "data.scale": scale}

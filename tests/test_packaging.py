@@ -25,5 +25,6 @@ def test_the_wheel_is_complete_and_trains_the_demo_from_any_folder(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).startswith(str(site))
     line = [site / "bin/lightning-recipes", "train", "recipe=demo_classify", "run_dir=run"]
     done = subprocess.run(line, env=environment, capture_output=True, text=True, check=True)
+    assert "Most confident mistakes" in (tmp_path / "run/report.html").read_text()
     assert "warn" not in (done.stdout + done.stderr).lower()
     assert json.loads((tmp_path / "run/result.json").read_text())["metrics"]["val/top1"] >= 0.95

@@ -58,7 +58,7 @@ def _function(name: str, *optional: str, required: Sequence[str] = ()) -> Callab
 def _keys(values: dict[str, Any]) -> None:
     from lightning_recipes.config.keys import describe_keys
 
-    print(describe_keys(None, values))
+    print(describe_keys(values))
 
 
 def _report(values: dict[str, Any]) -> None:

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from lightning_recipes import Interrupted, RecipeError, evaluate, train
 from lightning_recipes.classification import ClassificationDataModule
-from lightning_recipes.classification.labelled import LabelledImages
-from lightning_recipes.classification.splits import cut
+from lightning_recipes.core.holdout import cut_images
 from lightning_recipes.core.listing import FileList
 from support.classification import tiny, train_tiny, write_classes
 from support.layouts import read, samples, write
@@ -53,14 +52,14 @@ def test_the_cut_moves_with_its_own_seed_alone(tmp_path):
 def test_a_cut_is_stratified_and_leaves_each_class_to_train_on(tmp_path_factory, sizes, val, test):
     labels = np.repeat(np.arange(len(sizes)), sizes)
     files = FileList(tmp_path_factory.getbasetemp(), map(str, range(len(labels))))
-    masks = cut(LabelledImages(files, list("abcde")[: len(sizes)], labels), {"val": val, "test": test}, 0)
+    masks = cut_images(files, {"val": val, "test": test}, 0, labels)
     assert not (masks["val"] & masks["test"]).any()
     assert set(labels[~masks["val"] & ~masks["test"]]) == set(labels)
     assert np.abs(np.bincount(labels, masks["val"]) - val * np.array(sizes)).max() <= 1
 
 
 def test_a_large_set_is_cut_by_name_and_remembered_by_a_sample(tmp_path, monkeypatch, capsys):
-    for name in ("classification.splits.READ_LIMIT", "core.provenance.READ_LIMIT", "core.provenance._SAMPLE"):
+    for name in ("core.holdout.READ_LIMIT", "core.provenance.READ_LIMIT", "core.provenance._SAMPLE"):
         monkeypatch.setattr(f"lightning_recipes.{name}", 10)
     write(tmp_path, PHOTOS)
     data = ClassificationDataModule(tmp_path)
@@ -149,6 +148,18 @@ def test_overwritten_images_change_the_fingerprint_unless_they_are_a_few_repairs
         again = ClassificationDataModule(tmp_path, splits=["train"], saved_split=first.split).facts
         assert (again.fingerprint == first.fingerprint) == resumes
     assert capsys.readouterr().out == "Warning: 1 training image(s) have changed since the run started.\n"
+
+
+def test_a_repaired_file_does_not_move_the_saved_split(tmp_path, capsys):
+    write(tmp_path, {f"{number % 2}/{number}.png": number for number in range(200)})
+    first = ClassificationDataModule(tmp_path, val_fraction=0.5)
+    held = list(first.scored_sets["val"][0].files)
+    write(tmp_path, {path.relative_to(tmp_path).as_posix(): 200 + place for place, path in enumerate(held[:20])})
+    assert list(ClassificationDataModule(tmp_path, val_fraction=0.5).scored_sets["val"][0].files) != held
+    again = ClassificationDataModule(tmp_path, val_fraction=0.5, saved_split=first.facts.split)
+    assert list(again.scored_sets["val"][0].files) == held
+    assert again.facts.fingerprint == first.facts.fingerprint
+    assert "20 of the 100 images that the run held out have changed" in capsys.readouterr().out
 
 
 def test_a_test_set_is_validated_on_only_where_it_selects_nothing(tmp_path):

@@ -6,12 +6,12 @@ import pytorch_lightning as pl
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from lightning_recipes import evaluate, load
+from lightning_recipes import Interrupted, evaluate, load, train
 from lightning_recipes.classification import ClassificationDataModule, ClassificationModule
 from lightning_recipes.classification.networks import CifarNet
 from lightning_recipes.classification.probe import fit_linear
 from support.classification import noisy_network, train_tiny
-from support.runs import assert_identical, checkpoint, logged, on_ranks, weights
+from support.runs import CARRY_ON, assert_identical, checkpoint, logged, on_ranks, stop_at, weights
 from support.tricks import QUIET, unbroken_and_resumed
 
 
@@ -84,6 +84,7 @@ def test_the_result_names_the_winner_and_load_returns_it(keys, winner, colours):
     assert run.metrics["val/loss"] == run.metrics[f"val/loss_{winner}"]
     scored = evaluate(run)
     assert (scored.metrics["val/loss"], scored.weights) == (pytest.approx(run.metrics["val/loss"]), winner)
+    assert scored.monitor == "val/loss"
     prefix = {"raw": "network.", "ema": "ema.module."}[winner]
     assert_identical(load(run).network[0].weight.detach(), weights(run, "best")[f"{prefix}0.weight"])
 
@@ -99,10 +100,13 @@ def test_the_probe_equals_scikit_learns_regression():
     assert (features @ weight.T + bias).softmax(1).numpy() == pytest.approx(expected, abs=0.02)
 
 
-def test_fine_tuning_starts_from_a_probe_and_leaves_batch_norm_alone(colours):
+def test_fine_tuning_starts_from_a_probe_and_leaves_batch_norm_alone_across_a_resume(colours):
     first = train_tiny(colours, "noisy_network")
-    keys = {"head__probe": True, "freeze_batchnorm": True, "optimizer__lr": 1e-4}
-    run = train_tiny(colours, "noisy_network", init_from=first, init_exclude="6", **keys)
+    keys = {"init_from": first, "init_exclude": "6", "head.probe": True, "freeze_batchnorm": True, "optimizer.lr": 1e-4}
+    with pytest.raises(Interrupted):
+        train_tiny(colours, "noisy_network", run_dir="run", **keys, **stop_at(3))
+    run = train(resume="run", overrides=CARRY_ON)
+    assert_identical(weights(run), weights(train_tiny(colours, "noisy_network", **keys)))
     assert run.metrics["val/top1"] > 0.95
     before, after = weights(first, "best"), weights(run)
     unchanged = {key for key in before if torch.equal(before[key], after[key])}

@@ -74,6 +74,17 @@ def test_a_checkpoint_whose_config_holds_itself_is_refused(content):
         load("theirs.ckpt")
 
 
+def test_a_file_of_another_kind_is_named_as_such(tmp_path):
+    (tmp_path / "notes.ckpt").write_text("epoch 3 looked good")
+    torch.save({"state_dict": {"weight": torch.zeros(1)}}, "lightning.ckpt")
+    for name, words in (
+        ("notes", "is not a PyTorch checkpoint"),
+        ("lightning", "not a checkpoint of lightning_recipes"),
+    ):
+        with pytest.raises(RecipeError, match=words):
+            load(f"{name}.ckpt")
+
+
 def test_names_stay_text_in_a_spreadsheet_and_come_back_whole(tmp_path):
     labels = ["=1+1", "@home", "+ve", "-ve", "'=quoted", "-1", "o'clock"]
     write_csv(tmp_path / "out.csv", ["path", "label"], [[f"={n}.png", label] for n, label in enumerate(labels)])

@@ -1,3 +1,4 @@
+import csv
 import json
 from collections import Counter
 from pathlib import Path
@@ -8,13 +9,14 @@ import onnxruntime
 import pytest
 import torch
 
-from lightning_recipes import RecipeError, export, load, protect, train
+from lightning_recipes import RecipeError, export, load, predict, protect, train
 from lightning_recipes.classification import Classifier
 from lightning_recipes.cli import main
 from lightning_recipes.core.images import for_scoring, read_image
 from lightning_recipes.core.predictor import OnnxForm
 from support import brightness
 from support.int8 import train_float, train_from
+from support.runs import REPOSITORY
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +44,17 @@ def test_a_float_run_exports_quietly_and_describes_itself(run, colours, capfd):
     assert metadata["classes"] == ["blue", "green", "red"]
     assert {"size": [12, 12], "range": [0, 1], "layout": "NCHW"}.items() <= metadata["input"].items()
     assert b"site-packages" not in Path("model.onnx").read_bytes()
+
+
+def test_the_manuals_onnx_example_gives_predicts_labels(run, colours, capsys):
+    example = (REPOSITORY / "docs/export.md").read_text().partition("```python")[2].partition("```")[0]
+    export(run, output="model.onnx")
+    rows = list(csv.DictReader(predict(run, input=colours / "val", output="labels.csv").read_text().splitlines()))[::9]
+    capsys.readouterr()
+    for row in rows:
+        exec(example.replace("cat.jpg", row["path"]), {})
+    assert capsys.readouterr().out.split() == [row["label"] for row in rows]
+    assert len({row["label"] for row in rows}) == 3
 
 
 def test_an_int8_run_is_computed_in_integers_with_its_own_weights(run, colours):

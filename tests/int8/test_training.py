@@ -83,6 +83,16 @@ def test_throttling_from_a_qat_run_aims_at_that_runs_score(int8_runs):
     assert load(run.dir).classes == ["blue", "green", "red"]
 
 
+def test_throttling_from_a_qat_run_keeps_its_kind_of_scales_and_spares_a_frozen_layer(colours):
+    settings = tiny(colours, model__args={"widths": [4]}, quant={"mode": "qat", "per_channel": True})
+    del settings["model._target_"]
+    first = train("demo_int8", settings | {"model.name": "cifarnet"})  # Its first layer is frozen.
+    before, after = weights(first, "best"), weights(train_from(first, "wot", trainer__max_epochs=1))
+    step = after["network.stem.0.scale"].max()
+    torch.testing.assert_close(after["network.stem.0.master"], before["network.stem.0.master"], rtol=0, atol=step / 2)
+    assert len(after["network.stem.0.scale"].unique()) > 1
+
+
 def test_throttling_validates_five_times_an_epoch_and_stops_at_its_target(float_run):
     settings = short(init_from=float_run, data__batch_size=4, trainer__limit_train_batches=10, trainer__max_epochs=9)
     del settings["quant.target"], settings["trainer.val_check_interval"]

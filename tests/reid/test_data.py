@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 
-from lightning_recipes import RecipeError
+from lightning_recipes import RecipeError, check
 from lightning_recipes.core.spec import InputSpec
 from lightning_recipes.reid import ReidDataModule
 from lightning_recipes.reid.augment import for_training
@@ -94,28 +94,27 @@ def test_every_bad_row_of_a_csv_is_reported(tmp_path):
     write_identities(tmp_path, 5)
     rows = [f"{path.relative_to(tmp_path)},{path.parent.name}" for path in sorted(tmp_path.glob("*/*"))]
     (tmp_path / "x.csv").write_text("\n".join(["path,identity", *rows, "gone.png,a", "person 0/0.png,b", "1.png,c"]))
-    problems = []
-    assert ReidDataModule(tmp_path, report=problems.append).num_classes == 3
+    problems = check("demo_reid", {"data.root": tmp_path, "data.batch_size": 8}).problems
     for problem, words in zip(
         problems, ("17: there is no image", "18: person 0/0.png was", "19: 1.png could"), strict=True
     ):
         assert f"line {words}" in problem
 
 
-def test_held_out_identities_are_capped_disjoint_and_do_not_move_with_the_seed(tmp_path):
+def test_held_out_identities_are_capped_disjoint_and_do_not_move_with_the_seed(tmp_path, capsys):
     write_identities(tmp_path, 20, images=2)
     write_image(tmp_path / "alone" / "0.png", 0)
     settings = {"val_fraction": 0.5, "test_fraction": 0.15, "max_held_out": 4, "splits": ("train", "val", "test")}
     data = ReidDataModule(tmp_path, **settings)
-    held = data.facts.held_out
+    held = {split: {path.parent.name for path in scored(data, split).query_files} for split in ("val", "test")}
     assert (len(held["val"]), len(held["test"]), data.num_classes) == (4, 3, 14)
-    assert "4 of 21 identities are held out as val" in data.summary()
+    assert "4 of 21 identities are held out as val" in capsys.readouterr().out
     trained = {path.parent.name for path in data.train_set.files}
     assert len({*trained, *held["val"], *held["test"]}) == 21
     assert "alone" in trained
     assert has_match(scored(data).queries, scored(data).gallery).all()
-    assert ReidDataModule(tmp_path, seed=1, **settings).facts.held_out == held
-    assert ReidDataModule(tmp_path, split_seed=1, **settings).facts.held_out != held
+    assert ReidDataModule(tmp_path, seed=1, **settings).facts == data.facts
+    assert ReidDataModule(tmp_path, split_seed=1, **settings).facts.split.held_names != data.facts.split.held_names
 
 
 def test_val_fraction_makes_a_benchmarks_queries_the_test_set(tmp_path):
@@ -125,11 +124,29 @@ def test_val_fraction_makes_a_benchmarks_queries_the_test_set(tmp_path):
     assert {path.parent.name for path in scored(data, "test").query_files} == {"query"}
 
 
-def test_queries_without_a_match_are_counted_and_refused_when_they_are_all(tmp_path):
+def test_a_held_out_identity_stays_out_with_its_new_photos(tmp_path):
+    first = ReidDataModule(write_identities(tmp_path, 8))
+    write_image(scored(first).query_files[0].with_name("new.png"), 0)
+    again = ReidDataModule(tmp_path, saved_split=first.facts.split)
+    assert again.facts.fingerprint == first.facts.fingerprint
+    assert len(scored(again)) == len(scored(first)) + 1
+
+
+def test_a_run_that_held_identities_out_is_scored_on_another_benchmarks_queries(tmp_path):
+    split = ReidDataModule(write_market(tmp_path / "ours"), val_fraction=0.3).facts.split
+    for path in write_market(tmp_path / "theirs").glob("bounding_box_train/*"):
+        write_image(path, "someone else")
+    for root, folder in (("ours", "bounding_box_train"), ("theirs", "query")):
+        data = ReidDataModule(tmp_path / root, val_fraction=0.3, splits=["val"], saved_split=split)
+        assert {path.parent.name for path in scored(data).query_files} == {folder}
+
+
+def test_queries_without_a_match_are_counted_and_refused_when_they_are_all(tmp_path, capsys):
     write_market(tmp_path)
     for path in tmp_path.glob("bounding_box_test/0008*"):
         path.unlink()
-    assert "2 of the val queries have no possible match" in ReidDataModule(tmp_path).summary()
+    ReidDataModule(tmp_path)
+    assert "2 of the val queries have no possible match" in capsys.readouterr().out
     for path in [*tmp_path.glob("bounding_box_test/*_c[23]*"), *tmp_path.glob("query/*_c2*")]:
         path.unlink()
     with pytest.raises(RecipeError, match=r"No query of val .* from another camera.*data\.cameras=false"):

@@ -94,13 +94,13 @@ def test_evaluate_keeps_to_the_saved_split_and_scores_other_data_whole(tmp_path,
     trained = train_tiny(write_identities(tmp_path / "data", 8))
     moved = shutil.move(tmp_path / "data", tmp_path / "moved")
     assert trained.metrics["val/count"] == 6
-    assert evaluate(trained.dir, {"data.root": moved, "data.split_seed": 5}).metrics == trained.metrics
+    assert evaluate(trained.dir, {"data.root": moved}).metrics == trained.metrics
     other = write_identities(tmp_path / "other", 8, seed=1)
     assert evaluate(trained.dir, {"data.root": other}).metrics["val/count"] == 24
     assert "trained on" not in capsys.readouterr().out
     evaluate(trained.dir, {"data.val_root": moved})
     assert "trained on 18 of the 24 val images" in capsys.readouterr().out
-    with pytest.raises(RecipeError, match="were held out as test"):
+    with pytest.raises(RecipeError, match="has no test set"):
         evaluate(trained.dir, {"data.root": moved}, split="test")
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from lightning_recipes import Interrupted, load_recipe, report, train
-from lightning_recipes.classification.pictures import _confusions
 from lightning_recipes.cli import main
 from lightning_recipes.core.files import write_csv
 from support.classification import tiny, train_tiny, write_classes
@@ -100,10 +99,13 @@ def test_a_sweep_is_compared_and_a_long_run_stays_small(colours):
         assert path.stat().st_size < 400_000
 
 
-def test_a_thousand_classes_give_a_short_list_of_confusions():
-    per_class = {str(label): {"top1": 0.5, "count": 50} for label in range(1000)}
-    confusions = [{"label": str(n), "predicted": str(n + 1), "count": n % 25} for n in range(999)]
-    assert [row[2] for row in _confusions({"per_class": per_class, "confusions": confusions}).rows] == ["24 of 50"] * 16
+def test_a_thousand_classes_give_a_small_page_with_a_short_list_of_confusions(tmp_path):
+    write_classes(tmp_path / "train", {f"class {label}": 1 for label in range(1000)})
+    brief = {"trainer__max_steps": 1, "trainer__max_epochs": None}
+    path = train_tiny(tmp_path, data__val_root=tmp_path, report=True, **brief).dir / "report.html"
+    assert "Commonest confusions" in Page(path).text
+    assert Page(path).tags.count("tr") == 1 + 16
+    assert path.stat().st_size < 400_000
 
 
 @pytest.mark.parametrize("broken", ["classification.task.pictures", "reporting.page.curve_charts"])

@@ -183,7 +183,7 @@ def test_bad_input_is_refused(photos, source, target, options, cause):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 2}, "format 2.*Upgrade"),
+        ({"format_version": 2}, "format version 2.*Upgrade"),
         ({"labels": [0]}, "differ in length"),
         ({"classes": ["one"]}, "labels that it does not name"),
         ({"names": ["a"], "labels": [0]}, "has 36 records"),

@@ -4,7 +4,7 @@ import torch
 
 from lightning_recipes import RecipeError, evaluate
 from lightning_recipes.run.strategy import SyncBatchNorm
-from support.classification import train_tiny, write_classes
+from support.classification import plain_network, train_tiny, write_classes
 from support.runs import assert_identical, logged, on_ranks, weights
 from support.scenarios import train_and_score
 
@@ -33,6 +33,12 @@ def test_one_ranks_bad_image_is_the_jobs_one_error(tmp_path, capfd):
         train_tiny(tmp_path, trainer__devices=2, trainer__limit_val_batches=0, run_dir="run")
     assert "Traceback" not in capfd.readouterr().err
     assert '"status": "failed"' in (tmp_path / "run/result.json").read_text()
+
+
+def test_a_class_from_a_notebook_is_refused_on_several_devices_with_the_way_out(colours, monkeypatch):
+    monkeypatch.setattr("__main__.Network", plain_network, raising=False)
+    with pytest.raises(RecipeError, match=r"Move it to a module, or set trainer\.devices=1"):
+        train_tiny(colours, trainer__devices=2, **{"model._target_": "__main__.Network"})
 
 
 def test_synchronised_batch_norm_keeps_timms_activations():

@@ -86,6 +86,45 @@ def test_a_finished_run_can_be_made_longer_but_not_different(colours, tmp_path):
         train(resume=run, overrides=["trainer.max_epochs=4"])
 
 
+def test_a_loss_scale_that_has_backed_off_is_restored(colours):
+    overflowing = settings(colours, trainer__precision=16, optimizer__lr=0.002, data__std=[0.02] * 3)
+    overflowing["model._target_"] = "support.classification.plain_network"
+    folder = interrupted(overflowing, 9)
+    assert logged(folder)[-1]["train/loss_scale"] < 2**16
+    assert_same_run(train(resume=folder, overrides=CARRY_ON), train("demo_classify", overflowing))
+
+
+def test_the_clock_saves_between_epochs(colours):
+    for minutes, saved in ((1e-9, 6), (None, 4)):
+        with pytest.raises(ZeroDivisionError):
+            train_tiny(colours, run_dir=f"run{saved}", checkpointing__every_minutes=minutes, **stop_at(7, "CrashAt"))
+        assert checkpoint(f"run{saved}")["global_step"] == saved
+
+
+def test_a_signal_in_the_last_step_finishes_the_run_and_still_stops_the_caller(colours):
+    with pytest.raises(Interrupted, match=r"SIGTERM\. The run had reached its end"):
+        train("demo_classify", settings(colours, run_dir="run") | stop_at(12))
+    assert_same_run(Run("run"), train("demo_classify", settings(colours)))
+
+
+def test_changed_validation_data_is_announced_and_a_finished_run_refuses_other_data(colours, tmp_path, capsys):
+    folder = interrupted(settings(shutil.copytree(colours, "data")), 5)
+    (tmp_path / "data/val/red/000.png").unlink()
+    assert train(resume=folder, overrides=CARRY_ON).result.status == "finished"
+    assert "The val set has other images than the run started with" in capsys.readouterr().out
+    assert train(resume=folder, overrides={"data.root": colours}).result.status == "finished"
+    with pytest.raises(RecipeError, match="not what this run started with"):
+        train(resume=folder, overrides={"data.root": colours / "val"})
+
+
+def test_a_requeued_job_with_its_own_network_needs_no_trust_on_a_new_machine(colours, tmp_path, monkeypatch):
+    interrupted(settings(colours), 5)
+    monkeypatch.setenv("LIGHTNING_RECIPES_CACHE", str(tmp_path / "elsewhere"))
+    with pytest.raises(RecipeError, match="trust=true"):
+        train(resume="run")
+    assert train("demo_classify", settings(colours, run_dir="run", resume="auto")).result.step == 12
+
+
 def test_max_time_saves_and_stops(colours):
     with pytest.raises(Interrupted, match="max_time"):
         train_tiny(colours, run_dir="run", trainer__max_time={"microseconds": 1})

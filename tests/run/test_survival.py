@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from lightning_recipes import Interrupted, RecipeError, Run, train
+from support import reid
 from support.classification import tiny
-from support.forks import Job, wait_for
+from support.forks import Job, under_an_agent, wait_for
 from support.runs import CARRY_ON, as_arguments, assert_identical, checkpoint, stop_at, weights
-from support.soak import saved_step, soak
+from support.soak import saved_step, soak, tensors
 
 SLOWLY = {"callbacks.fault._target_": "support.faults.Slowly"}
 
@@ -64,18 +65,44 @@ def test_a_second_job_is_kept_out_until_the_first_is_dead(colours, tmp_path):
         assert all_gone(workers)
 
 
-@pytest.mark.parametrize("victim", ["parent", "rank"])
+@pytest.mark.parametrize("victim", ["parent", "rank", "nobody"])
 def test_no_rank_or_worker_outlives_its_run(victim, colours, tmp_path):
     with Job(*endless(colours, trainer__devices=2, data__workers=1)) as job:
         wait_for(lambda: saved_step(tmp_path / "run") > 0)
         parent = psutil.Process(job.processes[0].pid)
         family = parent.children(recursive=True)
         assert len(family) >= 4
-        (parent if victim == "parent" else parent.children()[-1]).kill()
+        if victim == "nobody":  # The parent alone is asked to stop, and passes that on.
+            parent.terminate()
+            assert (job.wait(), Run("run").result.status) == ([75], "interrupted")
+        else:
+            (parent if victim == "parent" else parent.children()[-1]).kill()
         assert all_gone(family)
         if victim == "rank":
             assert job.wait() == [1]
             assert "was ended by SIGKILL" in Path("job.log").read_text()
+
+
+def test_ranks_save_and_stop_when_torchrun_is_killed(colours, tmp_path):
+    with Job(*endless(colours), ranks=2, prepare=under_an_agent) as job:
+        wait_for(lambda: saved_step(tmp_path / "run") > 0)
+        ranks = [rank for agent in job.processes for rank in psutil.Process(agent.pid).children()]
+        job.processes[1].kill()
+        assert len(ranks) == 2
+        assert all_gone(ranks)
+    assert Run("run").result.status == "interrupted"
+
+
+def test_a_full_disk_leaves_the_previous_shards_and_none_of_the_new_ones(tmp_path):
+    settings = reid.tiny(reid.write_market(tmp_path / "data"), data__num_classes=1000)
+    fills = ["callbacks.fault._target_=support.faults.DiskFillsAt", "callbacks.fault.step=4"]
+    with Job("train", "recipe=demo_reid", *as_arguments(settings), *fills, "run_dir=run") as job:
+        assert job.wait() == [1]
+    assert "Error: Cannot write" in Path("job.log").read_text()
+    kept = {"best.ckpt", "last.ckpt", checkpoint("run")["lightning_recipes"]["shards"]}
+    assert {path.name for path in Path("run/checkpoints").iterdir()} == kept
+    resumed = train(resume="run", overrides={"callbacks.fault": None})
+    assert_identical(tensors(resumed, "last"), tensors(train("demo_reid", settings), "last"))
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint(colours):
@@ -94,8 +121,12 @@ def test_a_full_disk_leaves_the_previous_checkpoint(colours):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_short_soak(ranks, colours, tmp_path):
-    landed, _, _ = soak(line(colours, *as_arguments(SLOWLY), trainer__max_epochs=6), tmp_path, ranks, kills=4)
+    """One rank classifies, and two train a sharded head."""
+    sharded = reid.tiny(reid.write_market(tmp_path / "data"), trainer__max_epochs=6)
+    job = line(colours, trainer__max_epochs=6) if ranks == 1 else ["recipe=demo_reid", *as_arguments(sharded)]
+    landed, in_a_save, _ = soak([*job, *as_arguments(SLOWLY)], tmp_path, ranks, kills=4)
     assert landed >= 3
+    assert in_a_save
 
 
 def test_ranks_agree_to_skip_a_step_that_one_of_them_spoils(colours):

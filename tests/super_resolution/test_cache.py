@@ -20,8 +20,8 @@ def store(tmp_path, monkeypatch):
 
 @pytest.fixture
 def decoded(store, monkeypatch):
-    names, read = [], cache.read_picture
-    monkeypatch.setattr(cache, "read_picture", lambda path: names.append(Path(path).name) or read(path))
+    names, read = [], cache.read_bitmap
+    monkeypatch.setattr(cache, "read_bitmap", lambda path: names.append(Path(path).name) or read(path))
     return names
 
 
@@ -107,7 +107,7 @@ def test_there_may_be_more_images_than_open_files(tmp_path, store):
 def test_cut_off_files_and_an_unwritable_cache_are_named(tmp_path, store):
     for file in write_photos(tmp_path / "data", 3)[1:]:
         os.truncate(file, 500)
-    with pytest.raises(RecipeError, match=r"(?s)2 problem.*0001\.png.*0002\.png"):
+    with pytest.raises(RecipeError, match=r"(?s)0001\.png.*0002\.png"):
         images(tmp_path / "data")
     shutil.rmtree(store)
     store.write_text("a file in the way")

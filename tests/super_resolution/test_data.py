@@ -60,8 +60,9 @@ def test_div2k_is_split_as_it_ships_and_bicubic_makes_what_it_lacks(tmp_path):
         (["HR/a.png", "LR/X3/a.png"], "holds no inputs for data.scale=2"),
         (["Set5/HR/a.png", "Set5/LR_bicubic/X2/a.png"], "seems to hold low-resolution inputs"),
         (["HR/a.png", "GT/a.png"], "several sets of high-resolution images"),
-        (["val/a.png"], "no train folder"),
-        (["a.png"], "All 1 are held out"),
+        (["train/a.png", "Training/a.png"], "two train folders"),
+        (["val/a.png"], "has no train set"),
+        (["a.png"], "too few different images to hold out a val set"),
         ([], "holds no images"),
     ],
 )
@@ -100,6 +101,13 @@ def test_every_problem_is_listed_at_once(tmp_path):
     assert len(checkup.problems) == 6
     assert all(words in "".join(checkup.problems) for words in expected)
     assert checkup.counts == {"train": 4, "train/inputs": 4, "val": 1}
+
+
+def test_an_album_beside_a_split_is_not_left_out_in_silence(tmp_path, capsys):
+    for album in ("Training", "holiday"):
+        write_photos(tmp_path / album, 2)
+    assert len(data(tmp_path, ["train"]).train_set) == 2
+    assert "holiday is in no split" in capsys.readouterr().out
 
 
 def test_small_images_are_left_out_on_request(tmp_path, capsys):
@@ -146,19 +154,19 @@ def test_a_turned_photo_pairs_with_its_upright_input(tmp_path):
 def test_the_split_follows_split_seed_alone(tmp_path, capsys):
     write_photos(tmp_path, 10)
     keys = {"val_fraction": 0.3, "test_fraction": 0.2}
+    files = [{high.source for _, high in part.images} for part in data(tmp_path, ("train", "val", "test"), **keys).sets]
+    assert (*map(len, files), len(set.union(*files))) == (5, 3, 2, 10)
     facts = data(tmp_path, **keys).facts
-    assert (len(facts.trained_on), len(facts.held_out["val"]), len(facts.held_out["test"])) == (5, 3, 2)
-    assert len({*facts.trained_on, *facts.held_out["val"].values(), *facts.held_out["test"].values()}) == 10
     assert data(tmp_path, seed=1, **keys).facts == facts != data(tmp_path, split_seed=1, **keys).facts
-    assert len(data(tmp_path).facts.held_out["val"]) == 1
-    assert data(tmp_path, val_root=tmp_path).facts.held_out == {}
-    assert "10 of the 10 val images are also training images" in capsys.readouterr().out
+    assert len(data(tmp_path).scored_sets["val"][0]) == 1
+    assert len(data(tmp_path, val_root=tmp_path).train_set) == 10
+    assert "trained on 10 of the 10 val images" in capsys.readouterr().out
 
 
 def test_evaluate_keeps_to_the_runs_split(tmp_path, capsys):
     files = write_photos(tmp_path / "mine", 8)
     run = train_tiny(tmp_path / "mine", data__val_fraction=0.25)
-    with pytest.raises(RecipeError, match="has no test images"):
+    with pytest.raises(RecipeError, match="has no test set"):
         evaluate(run, split="test")
     shutil.copytree(tmp_path / "mine", tmp_path / "grown")
     write_photos(tmp_path / "grown/new", 8, seed=1)
@@ -167,4 +175,4 @@ def test_evaluate_keeps_to_the_runs_split(tmp_path, capsys):
     assert evaluate(run, {"data.root": tmp_path / "grown/new"}).metrics["val/count"] == 8
     assert "Warning" not in capsys.readouterr().out
     evaluate(run, {"data.test_root": files[0].parent}, split="test")
-    assert "Warning: 6 of the 8 test images are also training images" in capsys.readouterr().out
+    assert "The run trained on 6 of the 8 test images" in capsys.readouterr().out

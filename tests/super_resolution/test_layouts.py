@@ -1,14 +1,15 @@
 import pytest
 
 from lightning_recipes import RecipeError
-from lightning_recipes.super_resolution.layouts import find_place, read_pairs
+from lightning_recipes.core.findings import Findings
+from lightning_recipes.super_resolution.layouts import UNSPLIT, find_places, read_pairs
 
 
 def pairs_of(folder, *files):
     for name in files:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).touch()
-    return read_pairs(find_place(folder, "train"), 2)[0]
+    return read_pairs(find_places(folder, Findings())[UNSPLIT], 2, Findings()).images
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from lightning_recipes import RecipeError, load, predict
 from lightning_recipes.super_resolution import RCAN
 from lightning_recipes.super_resolution.config import UpscaleConfig
 from lightning_recipes.super_resolution.networks import NETWORKS
-from lightning_recipes.super_resolution.pixels import read_picture
+from lightning_recipes.super_resolution.pixels import read_bitmap
 from lightning_recipes.super_resolution.resize import Bicubic
 from lightning_recipes.super_resolution.tiling import Tiling
 from support.super_resolution import TINY, photo, read, save
@@ -84,8 +84,8 @@ def test_a_folder_comes_out_upright_with_its_names_alpha_and_depth(rcan_run, tmp
     assert (alpha[:, :8] == 0).all()
     assert (alpha[:, 16:] == 255).all()
     (upright,) = load(rcan_run).predict(np.rot90(read(tmp_path / "in/a.jpg"), -1))
-    np.testing.assert_array_equal(read_picture(out / "a.jpg.png").pixels, upright.pixels)
-    deep = read_picture(out / "sub/deep.v2.png").pixels
+    np.testing.assert_array_equal(read_bitmap(out / "a.jpg.png").pixels, upright.pixels)
+    deep = read_bitmap(out / "sub/deep.v2.png").pixels
     assert (deep.dtype, deep.shape) == (np.uint16, (10, 14, 3))
     assert (deep % 257).any()
     assert "Upscaling: 100%" in capsys.readouterr().err

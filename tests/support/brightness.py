@@ -5,15 +5,21 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from lightning_recipes.core.data import Samples, TaskDataModule
-from lightning_recipes.core.files import write_csv
-from lightning_recipes.core.images import for_scoring, read_image
-from lightning_recipes.core.listing import FileList, image_files
-from lightning_recipes.core.module import TaskModule
-from lightning_recipes.core.predictor import Predictor, as_list
-from lightning_recipes.core.schema import RecipeConfig
-from lightning_recipes.core.spec import InputSpec
-from lightning_recipes.core.task import Task
+from lightning_recipes.extend import (
+    FileList,
+    InputSpec,
+    Predictor,
+    RecipeConfig,
+    Samples,
+    Task,
+    TaskDataModule,
+    TaskModule,
+    as_list,
+    for_scoring,
+    image_files,
+    read_image,
+    write_csv,
+)
 
 RECIPE = f"""
 task: {__name__}.Brightness

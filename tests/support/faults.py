@@ -28,6 +28,12 @@ class Poison(pl.Callback):
 
 
 class Slowly(pl.Callback):
+    """Slow steps and a slow disk, so that a signal can be aimed at either."""
+
+    def on_fit_start(self, *arguments):
+        fsync = os.fsync
+        os.fsync = lambda file: time.sleep(0.03) or fsync(file)
+
     def on_train_batch_end(self, *arguments):
         time.sleep(0.05)
 

@@ -33,6 +33,14 @@ def _main(arguments, environment, folder, log, prepare):
     sys.exit(main(arguments))
 
 
+def under_an_agent():
+    """For `prepare`: the process stays behind as torchrun's agent would, and its child is the rank."""
+    os.environ["TORCHELASTIC_RUN_ID"] = "test"
+    if os.fork():
+        time.sleep(600)
+        os._exit(0)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

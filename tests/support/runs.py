@@ -1,15 +1,20 @@
 import csv
 import os
+import pickle
 import signal
 import subprocess
 import sys
+import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
 
+from lightning_recipes.core import ranks
 from lightning_recipes.run.hardware import Hardware
 from lightning_recipes.run.launch import on_every_rank
+from support.forks import Job, wait_for
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -17,9 +22,25 @@ REPOSITORY = Path(__file__).parents[2]
 def on_ranks(count, function, *arguments):
     """Call a function of a `support` module on CPU ranks, and return rank 0's result.
 
-    Starting ranks takes seconds, so do many things in one call: `train` and `evaluate` join these ranks.
+    `train` and `evaluate` join these ranks.
     """
-    return on_every_rank(Hardware("cpu", tuple(range(count)), 1, "32-true"), function, *arguments)
+    if count == 1:
+        return function(*arguments)
+    with tempfile.TemporaryDirectory() as folder:
+        log, result = Path(folder, "log"), Path(folder, "result")
+        with Job(ranks=count, log=log, prepare=partial(_as_rank, count, result, function, arguments)) as job:
+            # A rank that fails can leave the others waiting.
+            wait_for(lambda: not job.is_running() or any(process.exitcode for process in job.processes), 500, 0.05)
+            assert job.wait(0) == [0] * count, log.read_text()
+        return pickle.loads(result.read_bytes())
+
+
+def _as_rank(count, file, function, arguments):
+    result = on_every_rank(Hardware("cpu", tuple(range(count)), 1, "32-true"), function, *arguments)
+    if ranks.rank() == 0:
+        file.write_bytes(pickle.dumps(result))
+    ranks.gather(None)
+    sys.exit(0)
 
 
 def checkpoint(run, name="last"):

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
 from lightning_recipes import Run, list_recipes
 from support.forks import Job, wait_for
@@ -27,7 +28,9 @@ def drafts(folder):
 
 def tensors(run, name):
     content = checkpoint(run, name)
-    return content["state_dict"], [optimizer["state"] for optimizer in content["optimizer_states"]]
+    shards = content["lightning_recipes"]["shards"]
+    head = {file.name: load_file(file) for file in Path(run, "checkpoints", shards).iterdir()} if shards else {}
+    return content["state_dict"], [optimizer["state"] for optimizer in content["optimizer_states"]], head
 
 
 def soak(arguments, folder, ranks, kills, seed=0):
@@ -83,6 +86,7 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 os.chdir(folder)
                 landed, in_a_save, saves = soak([f"recipe={recipe}"], Path(folder), ranks, given.kills)
+            assert (landed, in_a_save > 0) == (given.kills, True), (landed, in_a_save)
             assert len(saves) >= 5, saves
             assert saves[0] <= saves[-1] / 4, saves
             print(f"{recipe} on {ranks} rank(s): identical after {landed} kills, {in_a_save} in a save", flush=True)

@@ -5,7 +5,7 @@ from PIL import Image
 from torch import nn
 
 from lightning_recipes import Interrupted, evaluate, train
-from lightning_recipes.super_resolution.pixels import Picture, write_picture
+from lightning_recipes.super_resolution.pixels import Bitmap, write_bitmap
 from support.runs import CARRY_ON, stop_at
 
 TINY = {
@@ -24,7 +24,7 @@ def photo(height=40, width=44, channels=3, seed=0, dtype=np.uint8):
 
 
 def save(path, pixels):
-    write_picture(Picture(pixels), path)
+    write_bitmap(Bitmap(pixels), path)
     return path
 
 

@@ -105,16 +105,12 @@ def distort(pixels: Tensor, spec: InputSpec, config: AugmentConfig) -> Tensor:
     return eraser(spec, config)(pixels) if config.erasing else pixels
 
 
-def fill_colour(spec: InputSpec) -> tuple[int, ...]:
-    return tuple(round(255 * mean) for mean in spec.mean)
-
-
 def operations(spec: InputSpec, config: AugmentConfig) -> list[v2.Transform]:
-    return _operations(config.jitter, config.policy, config.magnitude, spec.interpolation, fill_colour(spec))
+    return _operations(config.jitter, config.policy, config.magnitude, spec.interpolation, spec.mean_color)
 
 
 def eraser(spec: InputSpec, config: AugmentConfig) -> v2.RandomErasing:
-    return _eraser(config.erasing, fill_colour(spec))
+    return _eraser(config.erasing, spec.mean_color)
 
 
 @cache

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from lightning_recipes.core.database import RawOrder
+from lightning_recipes.core.predictor import PredictOptions
 from lightning_recipes.core.schema import DataConfig, ImageSize, ModelConfig, RecipeConfig
 from lightning_recipes.core.section import Duration, Fraction, PathText, Section
 from lightning_recipes.core.spec import Interpolation
@@ -139,3 +140,8 @@ class ClassificationConfig(RecipeConfig):
 
     def borrowed_checkpoints(self) -> list[str]:
         return [self.teacher.checkpoint] if self.teacher and self.teacher.checkpoint else []
+
+
+class ClassifierOptions(PredictOptions):
+    top_k: PositiveInt = 1
+    """How many of the likeliest classes to give for each image."""

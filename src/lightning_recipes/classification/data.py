@@ -1,8 +1,7 @@
 """The classification DataModule."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,21 +12,19 @@ from lightning_recipes.classification.config import AugmentConfig, Classificatio
 from lightning_recipes.classification.dali import DaliLoader, graph_class
 from lightning_recipes.classification.demo import write_digits
 from lightning_recipes.classification.imagenet import synsets
-from lightning_recipes.classification.labelled import Findings, LabelledImages, first_few
-from lightning_recipes.classification.splits import SavedSplit, Sets, Splitter
+from lightning_recipes.classification.labelled import LabelledImages
+from lightning_recipes.classification.splits import ClassificationSplits
 from lightning_recipes.core.console import say, warn
 from lightning_recipes.core.data import Batch, Facts, Inventory, Samples, TaskDataModule, per_device_batch
 from lightning_recipes.core.demos import resolve_demo
 from lightning_recipes.core.errors import RecipeError, some
+from lightning_recipes.core.findings import first_few
 from lightning_recipes.core.images import ImageSource, for_scoring, read_image
-from lightning_recipes.core.provenance import unpack_marks
+from lightning_recipes.core.provenance import SavedSplit
 from lightning_recipes.core.sampling import ScoreDraws, TrainDraws
 from lightning_recipes.core.scanning import decode_all
 from lightning_recipes.core.section import checked
 from lightning_recipes.core.spec import InputSpec
-
-_REPAIRS = 0.01
-"""The share of the training images that may be overwritten before a resume is refused."""
 
 
 class UnknownClasses(RecipeError):
@@ -37,7 +34,6 @@ class UnknownClasses(RecipeError):
 class ClassificationFacts(Facts):
     classes: list[str]
     """The name of each of the network's outputs."""
-    split: SavedSplit = SavedSplit()
 
     @property
     def is_imagenet(self) -> bool:
@@ -94,7 +90,7 @@ class ClassificationDataModule(TaskDataModule):
         classes: The names of the network's outputs. By default those of the training set.
         imagenet_head: Use ImageNet's 1,000 classes if every class in the data is one of its synsets.
         splits: The splits to read. Those that the data lacks are cut from the training images.
-        saved_split: A run's `facts.split`, to score the very images that it held out.
+        saved_split: A run's `facts.split`, to keep to the very images that it held out.
         test_as_val: Validate on the test set where there is no other. Only for a run that selects nothing by it.
         seed: Sets the order of the samples and their augmentation.
         **data: The other `data.*` keys of a recipe, such as `batch_size`, `image_size` and `workers`.
@@ -118,32 +114,26 @@ class ClassificationDataModule(TaskDataModule):
         seed: int = 0,
         **data: Any,
     ) -> None:
-        config = _resolved(checked(ClassificationDataConfig, {"root": root, **data}, "data."))
+        config = _data_config({"root": root, **data})
         if config.backend == "dali":
             graph_class()
         super().__init__(config, seed)
         self.spec = spec_for(config, spec or InputSpec())
         chosen = checked(AugmentConfig, augment, "augment.")
-        splitter = Splitter(config, Findings(), saved_split.test_as_val if saved_split else test_as_val)
-        sets = splitter.read(splits, saved_split)
-        splitter.findings.settle(skip_missing=config.skip_unreadable)
+        source = ClassificationSplits(config, saved_split, test_as_val)
+        sets = source.read(splits)
+        source.findings.settle(skip_missing=config.skip_unreadable)
         if classes is None:
             classes = _class_list(sets, config.num_classes, imagenet_head)
-        self.facts = ClassificationFacts(classes=list(classes))
-        self._origin = splitter.origin()
+        self.facts, self._origin = ClassificationFacts(classes=list(classes)), source.origin()
         for name, found in sets.items():
             found = _readable(name, found) if config.skip_unreadable else found
             if name == "train":
-                train = self.train_set = ClassSamples(name, found, classes, self.spec, chosen, config.in_memory)
-                self.facts.split = splitter.record(found)
-                held = map(unpack_marks, self.facts.split.held_names.values())
-                changed = _changed_contents(saved_split, self.facts.split)
-                self.facts.fingerprint = train.files.fingerprint(train.labels, *held, changed)
+                self.train_set = ClassSamples(name, found, classes, self.spec, chosen, config.in_memory)
+                self.facts.split = source.record(found)
+                self.facts.fingerprint = self.facts.split.fingerprint(found.images, self.train_set.labels, saved_split)
             else:
-                samples = ClassSamples(name, found, classes, self.spec, None, config.in_memory)
-                self.scored_sets[name.partition("/")[0]].append(samples)
-                if saved_split and "train" not in sets:
-                    saved_split.trained.warn_of(name, found.images)
+                self.add_scored(ClassSamples(name, found, classes, self.spec, None, config.in_memory))
 
     @property
     def classes(self) -> list[str]:
@@ -179,51 +169,26 @@ class ClassificationDataModule(TaskDataModule):
         return f"{super().summary()}, {len(self.classes):,} classes{self._origin}"
 
 
-def take_inventory(config: ClassificationDataConfig, *, validates: bool, test_as_val: bool) -> Inventory:
-    """All that a run would read, and the test set too. A set that cannot be read does not hide the others."""
-    findings = Findings()
-    splitter = Splitter(_resolved(config.model_copy()), findings, test_as_val)
-    sets: Sets = {}
-
-    @contextmanager
-    def listing_errors() -> Iterator[None]:
-        try:
-            yield
-        except RecipeError as error:
-            findings.errors.append(str(error))
-
-    with listing_errors():
-        sets["train"] = splitter.train_set(validates)
-    for split in ("val", "test"):
-        with listing_errors():
-            if split in splitter.held or (splitter.has(split) and not (split == "val" and splitter.test_as_val)):
-                sets |= splitter.beside(sets["train"], split) if "train" in sets else splitter.given(split)
+def take_inventory(config: ClassificationDataConfig, validates: bool, test_as_val: bool) -> Inventory:
+    source = ClassificationSplits(_data_config(config.model_dump()), test_as_val=test_as_val)
+    sets, findings = source.read_all(validates), source.findings
     if "train" in sets:
-        with listing_errors():
+        with findings.listing():
             classes = _class_list(sets, config.num_classes, imagenet_head=False)
             for found in sets.values():
-                with listing_errors():
+                with findings.listing():
                     _positions(found, classes)
     return Inventory(
-        images={name: found.images for name, found in sets.items() if found},
-        problems=[*findings.errors, *findings.missing, *findings.oddities],
+        images={name: found.images for name, found in sets.items()},
+        problems=findings.lines(),
         balance={name: found.counts() for name, found in sets.items()},
     )
 
 
-def _resolved(config: ClassificationDataConfig) -> ClassificationDataConfig:
+def _data_config(values: Mapping[str, Any]) -> ClassificationDataConfig:
+    config = checked(ClassificationDataConfig, values, "data.")
     config.root = resolve_demo(config.root, {"digits": write_digits})
     return config
-
-
-def _changed_contents(then: SavedSplit | None, now: SavedSplit) -> np.ndarray:
-    """The marks of overwritten training images, unless they are few: a run must resume once a bad file is repaired."""
-    marks = unpack_marks(now.trained.marks)
-    changed = np.setdiff1d(marks, unpack_marks(then.trained.marks)) if then and then.trained.marks else marks[:0]
-    if not 0 < len(changed) <= _REPAIRS * len(marks):
-        return changed
-    warn(f"{len(changed):,} training image(s) have changed since the run started.")
-    return marks[:0]
 
 
 def _readable(name: str, found: LabelledImages) -> LabelledImages:
@@ -249,7 +214,7 @@ def _positions(found: LabelledImages, classes: Sequence[str]) -> np.ndarray:
     return np.array([positions[label] for label in found.classes])[found.labels]
 
 
-def _class_list(sets: Sets, count: int | None, imagenet_head: bool) -> list[str]:
+def _class_list(sets: dict[str, LabelledImages], count: int | None, imagenet_head: bool) -> list[str]:
     train = sets.get("train")
     everywhere = {name for found in sets.values() if train or not found.numbered for name in found.classes}
     if (count == 1000 or (imagenet_head and count is None)) and everywhere <= synsets().keys():

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from lightning_recipes.classification.imagenet import synsets
-from lightning_recipes.classification.labelled import Findings, LabelledImages
+from lightning_recipes.classification.labelled import LabelledImages
 from lightning_recipes.core.console import say
 from lightning_recipes.core.errors import RecipeError, some
 from lightning_recipes.core.finder import FileFinder
+from lightning_recipes.core.findings import Findings
 from lightning_recipes.core.listing import FileList, image_files, split_named
 from lightning_recipes.core.tables import Table, read_table
 

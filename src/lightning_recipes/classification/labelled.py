@@ -1,16 +1,12 @@
-"""What reading any layout gives: labelled images, and a list of all that is wrong."""
+"""What reading any layout gives."""
 
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lightning_recipes.core.console import warn
-from lightning_recipes.core.errors import RecipeError
 from lightning_recipes.core.listing import ImageList
-
-_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -51,32 +47,3 @@ class LabelledImages:
 
 
 Reader = Callable[[], LabelledImages]
-"""Reads one set. Sets are found first and read on demand, so that scoring never lists the training images."""
-
-
-@dataclass
-class Findings:
-    """A line for each problem. `check` lists them all; a run stops or warns."""
-
-    errors: list[str] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-    """Labels without a file, which `data.skip_unreadable` lets pass."""
-    oddities: list[str] = field(default_factory=list)
-    """What a run can do without, such as a file that has no label."""
-
-    def settle(self, skip_missing: bool, key: str = "data.skip_unreadable") -> None:
-        if self.missing and not skip_missing:
-            skip = f"To go on without those images, set {key}=true."
-            raise RecipeError("\n".join([first_few(self.missing), skip, first_few(self.errors)]).strip())
-        if self.errors:
-            raise RecipeError(first_few(self.errors))
-        if self.missing:
-            warn(f"Skipping {len(self.missing):,} label(s) without a file.\n{first_few(self.missing)}")
-        if self.oddities:
-            warn(first_few(self.oddities))
-
-
-def first_few(problems: Iterable[str]) -> str:
-    lines = list(dict.fromkeys(problems))
-    more = [f"There are {len(lines) - _SHOWN:,} more; `lightning-recipes check` lists them all."]
-    return "\n".join(lines[:_SHOWN] + more * (len(lines) > _SHOWN))

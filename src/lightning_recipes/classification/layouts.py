@@ -14,10 +14,11 @@ import numpy as np
 from lightning_recipes.classification.cifar import find_cifar
 from lightning_recipes.classification.ilsvrc import find_solution, read_solution
 from lightning_recipes.classification.label_files import match_rows, read_labels, with_class_names
-from lightning_recipes.classification.labelled import Findings, LabelledImages, Reader
+from lightning_recipes.classification.labelled import LabelledImages, Reader
 from lightning_recipes.core.console import say
 from lightning_recipes.core.database import RawOrder
 from lightning_recipes.core.errors import RecipeError, some
+from lightning_recipes.core.findings import Findings
 from lightning_recipes.core.listing import (
     IMAGE_SUFFIXES,
     FileList,
@@ -26,7 +27,7 @@ from lightning_recipes.core.listing import (
     subfolders,
     visible_entries,
 )
-from lightning_recipes.core.packs import PackSet, find_databases, read_database
+from lightning_recipes.core.packs import find_databases, read_database
 from lightning_recipes.core.tables import NotATable, Table
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -92,19 +93,6 @@ def find_sets(root: Path, findings: Findings, raw_order: RawOrder = "auto") -> d
 def _read_database(folder: Path, findings: Findings, raw_order: RawOrder) -> LabelledImages:
     found = read_database(folder, findings.missing.append, raw_order)
     return replace(LabelledImages.of(found.images, found.classes, found.labels), numbered=found.numbered)
-
-
-def sets_to_pack(root: Path, skip_missing: bool) -> dict[str, PackSet]:
-    findings = Findings()
-    sets = {split: read() for split, read in find_sets(root, findings).items()}
-    findings.settle(skip_missing, key="skip_unreadable")
-    packed = {}
-    for split, found in sets.items():
-        classes = found.in_order()
-        positions = {name: position for position, name in enumerate(classes)}
-        labels = np.array([positions[name] for name in found.classes])[found.labels]
-        packed[split] = PackSet(found.images, classes, labels, numbered=found.numbered)
-    return packed
 
 
 def _splits_among(folders: Sequence[str]) -> dict[str, str]:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 from torch.nn import functional
@@ -15,6 +14,7 @@ from lightning_recipes.classification.config import AugmentConfig, EmaConfig, He
 from lightning_recipes.classification.networks import NETWORKS, all_logits
 from lightning_recipes.classification.probe import ProbeStart
 from lightning_recipes.classification.teacher import Teacher
+from lightning_recipes.core.data import images_and_labels
 from lightning_recipes.core.errors import RecipeError, first_line
 from lightning_recipes.core.module import Records, TaskModule
 from lightning_recipes.core.probing import fastest_input
@@ -103,10 +103,7 @@ class ClassificationModule(TaskModule):
         return self._outputs(images)[0]
 
     def _outputs(self, images: Tensor) -> list[Tensor]:
-        return all_logits(self.network(self._normalized(images)))
-
-    def _normalized(self, images: Tensor) -> Tensor:
-        return images if images.is_floating_point() else self.normalize(images)
+        return all_logits(self.network(self.normalized(images)))
 
     # Training
 
@@ -123,7 +120,7 @@ class ClassificationModule(TaskModule):
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
         images, labels = images_and_labels(batch)
-        images = self._normalized(images)
+        images = self.normalized(images)
         images, share = mix(images, self.augment_config) if self._mixes() else Mixed(images, 1.0)
         logits, *auxiliary = self._outputs(images)
         values = {"loss": self._cross_entropy(logits, labels, share)}
@@ -174,7 +171,7 @@ class ClassificationModule(TaskModule):
         images, labels = images_and_labels(batch)
         records = metrics.record(self(images), labels)
         if self.ema is not None:
-            averaged = metrics.record(all_logits(self.ema(self._normalized(images)))[0], labels)
+            averaged = metrics.record(all_logits(self.ema(self.normalized(images)))[0], labels)
             records |= {f"{key}_ema": values for key, values in averaged.items()}
         return records
 
@@ -199,11 +196,6 @@ class ClassificationModule(TaskModule):
 
     def explain(self, records: Records) -> dict[str, Any]:
         return metrics.details(_averaged(records) if self.weights_variant == "ema" else records, self.classes)
-
-
-def images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
-    images, labels = (batch["image"], batch["label"]) if isinstance(batch, Mapping) else batch
-    return images, labels.to(torch.int64)
 
 
 def _averaged(records: Records) -> Records:

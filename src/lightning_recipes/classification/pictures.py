@@ -20,7 +20,7 @@ def pictures(module: ClassificationModule, data: TaskDataModule) -> list[Picture
     classes = list(module.classes or ())
     batch = training_samples(data, _LISTED)
     tiles = [tile(image, _shown(classes[label])) for image, label in zip(batch["image"], batch["label"], strict=True)]
-    note = "As the loader hands them over. Erasing and mixing come later, on the device."
+    note = "As the loader hands them over. Any mixing comes later, on the device."
     found: list[Picture] = [Gallery(title="Training samples", note=note, rows=[tiles])]
     for samples in data.scored_sets["val"][:1]:
         records = module.records[samples.name]

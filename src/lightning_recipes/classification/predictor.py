@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from lightning_recipes.classification.config import ClassifierOptions
 from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.classification.networks import all_logits
 from lightning_recipes.core.console import progress
@@ -14,14 +14,9 @@ from lightning_recipes.core.errors import RecipeError
 from lightning_recipes.core.files import write_csv
 from lightning_recipes.core.images import ImageSource
 from lightning_recipes.core.listing import FileList
-from lightning_recipes.core.predictor import OnnxForm, PredictOptions, Predictor, as_list, path_of
+from lightning_recipes.core.predictor import OnnxForm, Predictor, as_list, path_of
 from lightning_recipes.core.section import checked
 from lightning_recipes.core.spec import InputSpec
-
-
-class ClassifierOptions(PredictOptions):
-    top_k: PositiveInt = 1
-    """How many of the likeliest classes to give for each image."""
 
 
 @dataclass(frozen=True)

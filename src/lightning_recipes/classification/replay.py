@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.transforms import v2
 
-from lightning_recipes.classification.augment import draw_shift, eraser, fill_colour, operations
+from lightning_recipes.classification.augment import draw_shift, eraser, operations
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.core.spec import InputSpec
 
@@ -78,7 +78,7 @@ def apply(images: Tensor, drawn: dict[str, Tensor], spec: InputSpec) -> Tensor:
     def sent(values: Any) -> Tensor:
         return torch.as_tensor(values).to(images.device, non_blocking=True)
 
-    fill = sent(torch.tensor(fill_colour(spec), dtype=torch.uint8)).view(-1, 1, 1)
+    fill = sent(torch.tensor(spec.mean_color, dtype=torch.uint8)).view(-1, 1, 1)
     if "rows" in drawn:
         each = torch.arange(len(images), device=images.device)[:, None, None]
         rows, columns = sent(drawn["rows"])[:, :, None], sent(drawn["columns"])[:, None, :]

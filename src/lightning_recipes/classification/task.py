@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_recipes.classification.config import ClassificationConfig
+from lightning_recipes.classification.config import ClassificationConfig, ClassifierOptions
 from lightning_recipes.classification.data import (
     ClassificationDataModule,
     ClassificationFacts,
@@ -16,12 +16,12 @@ from lightning_recipes.classification.data import (
     take_inventory,
 )
 from lightning_recipes.classification.imagenet import synsets
-from lightning_recipes.classification.layouts import sets_to_pack
 from lightning_recipes.classification.metrics import DIRECTIONS
 from lightning_recipes.classification.module import ClassificationModule
 from lightning_recipes.classification.networks import NETWORKS, all_logits
+from lightning_recipes.classification.packing import sets_to_pack
 from lightning_recipes.classification.pictures import pictures
-from lightning_recipes.classification.predictor import Classifier, ClassifierOptions
+from lightning_recipes.classification.predictor import Classifier
 from lightning_recipes.classification.teacher import build_teacher, teacher_architecture
 from lightning_recipes.core.data import Inventory
 from lightning_recipes.core.errors import RecipeError
@@ -72,10 +72,6 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
     ) -> ClassificationDataModule:
         config = self.config
         classes = saved.classes if saved else self._initial_classes
-        if saved is None and self.origin_facts and "train" not in splits:
-            scored_run: ClassificationFacts | None = ClassificationFacts.model_validate(self.origin_facts)
-        else:
-            scored_run = saved
         if classes is None and config.init_from and "train" not in splits and not self._has_imagenet_head:
             # The file names no classes, and the set that is scored may lack some.
             with suppress(RecipeError):
@@ -88,7 +84,7 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
                 classes=classes,
                 imagenet_head=classes is None and self._has_imagenet_head,
                 splits=splits,
-                saved_split=scored_run.split if scored_run else None,
+                saved_split=self.saved_split(splits, saved),
                 test_as_val=config.checkpointing.best == "last",
                 seed=config.seed,
             )
@@ -99,8 +95,7 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
 
     def inventory(self, spec: InputSpec) -> Inventory:
         config = self.config
-        validates = config.trainer.limit_val_batches != 0
-        return take_inventory(config.data, validates=validates, test_as_val=config.checkpointing.best == "last")
+        return take_inventory(config.data, config.trainer.validates, test_as_val=config.checkpointing.best == "last")
 
     def facts_without_data(self) -> ClassificationFacts:
         if classes := self._initial_classes or (self._has_imagenet_head and list(synsets())):

@@ -104,7 +104,9 @@ def _resolve(values: dict[str, Any]) -> Any:
 
 def _resumed(run: Path, request: RecipeConfig | dict[str, Any], trust: bool) -> RecipeConfig:
     stored = read_yaml(run / "config.yaml")
-    require_trust(stored, run / "config.yaml", trust)
+    # Beside a whole config of the user's, the stored one is only compared, by the schema of its task.
+    only_compared = isinstance(request, RecipeConfig) and request.task == stored.get("task")
+    require_trust({} if only_compared else stored, run / "config.yaml", trust)
     saved = with_overrides(stored, None)
     asked = request if isinstance(request, RecipeConfig) else with_overrides(stored, request)
     asked = with_overrides(asked.plain(), pinned_tags(asked, saved) | {"resume": run, "run_dir": run})

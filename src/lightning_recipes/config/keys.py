@@ -4,14 +4,14 @@ import json
 import textwrap
 from collections.abc import Mapping
 
-from lightning_recipes.config.compose import Recipe, load_recipe
+from lightning_recipes.config.compose import load_recipe
 from lightning_recipes.config.overrides import Overrides, flatten
 from lightning_recipes.core.section import all_keys, section_of
 
 
-def describe_keys(recipe: Recipe | None, overrides: Overrides = None) -> str:
+def describe_keys(overrides: Overrides) -> str:
     """Each key with its value in the recipe, and its meaning below."""
-    config = load_recipe(recipe, overrides)
+    config = load_recipe(None, overrides)
     values, known = flatten(config.model_dump(mode="json")), all_keys(type(config))
     meanings = {key: field.description for key, field in known.items() if not section_of(field)}
     lines = []

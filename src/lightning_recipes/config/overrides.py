@@ -8,7 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from lightning_recipes.core.errors import RecipeError
-from lightning_recipes.core.section import IS_PATH, Section, all_keys, is_marked
+from lightning_recipes.core.section import IS_PATH, S, Section, all_keys, checked, fields, is_marked
 
 Overrides = Mapping[str, Any] | Iterable[str] | None
 """`{"optimizer.lr": 0.1}`, or `["optimizer.lr=0.1"]` as on the command line."""
@@ -111,3 +111,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def take_options(values: dict[str, Any], kind: type[S]) -> S:
+    """Remove a command's own options from among its overrides, and check them."""
+    own = {key: values.pop(key) for key in fields(kind) if key in values}
+    return checked(kind, nest(parse(own, kind)))

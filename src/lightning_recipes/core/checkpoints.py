@@ -13,7 +13,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from lightning_recipes.core.errors import RecipeError, first_line
+from lightning_recipes.core.errors import RecipeError, first_line, refuse_newer
 from lightning_recipes.core.files import replacing
 from lightning_recipes.core.limits import check_extent
 from lightning_recipes.core.spec import InputSpec
@@ -114,11 +114,8 @@ def as_checkpoint(path: Path, content: Any) -> Checkpoint:
             f"{path} is not a checkpoint of lightning_recipes. To use its weights, give recipe=NAME init_from=FILE."
         )
     version = content[DESCRIPTION_KEY].get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise RecipeError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade lightning-recipes."
-        )
+    if isinstance(version, int):
+        refuse_newer(path, version, FORMAT_VERSION)
     check_extent(content[DESCRIPTION_KEY].get("config"), f"The config in {path}")
     try:
         description = Description.model_validate(content[DESCRIPTION_KEY])

@@ -3,9 +3,8 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,10 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from lightning_recipes.core.errors import RecipeError
 from lightning_recipes.core.listing import ImageList
+from lightning_recipes.core.provenance import SavedSplit
 from lightning_recipes.core.sampling import PADDING, Draw, ScoreDraws, TrainDraws
 from lightning_recipes.core.schema import DataConfig
-from lightning_recipes.core.workers import tie_to_trainer
+from lightning_recipes.core.workers import tie_to_trainer, unchanged, usable_cores
 
 Batch = dict[str, Any]
 """A task's own tensors, with `index` (each sample's position in its set) and `set` (the set's name)."""
@@ -30,13 +30,14 @@ class Facts(BaseModel):
 
     fingerprint: str = ""
     """Changes when the training data does, but not when it moves."""
+    split: SavedSplit = SavedSplit()
 
 
 @dataclass
 class Inventory:
     """A data set as `check` sees it. The command itself decodes each image and looks for duplicates."""
 
-    images: dict[str, Sequence[Path] | ImageList] = field(default_factory=dict)
+    images: dict[str, ImageList] = field(default_factory=dict)
     """By the name of their set, which starts with their split."""
     problems: list[str] = field(default_factory=list)
     """All that the task finds wrong in the layout and the labels, a line each."""
@@ -81,9 +82,10 @@ def _stack(values: list[Any]) -> Any:
     return default_collate(values)
 
 
-def named_roots(split: str, roots: str | Mapping[str, str]) -> dict[str, str]:
-    """`data.val_root` or `data.test_root` as a mapping of set names to paths."""
-    return {split: roots} if isinstance(roots, str) else {f"{split}/{n}": root for n, root in roots.items()}
+def images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
+    """From one of our batches, or from the pair that other loaders give."""
+    images, labels = (batch["image"], batch["label"]) if isinstance(batch, Mapping) else batch
+    return images, labels.to(torch.int64)
 
 
 def per_device_batch(batch_size: int, devices: int, passes: int) -> int:
@@ -95,14 +97,6 @@ def per_device_batch(batch_size: int, devices: int, passes: int) -> int:
             f"pass(es). Use a multiple of {parts}, such as {' or '.join(map(str, near))}."
         )
     return batch_size // parts
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
 
 
 class TaskDataModule(pl.LightningDataModule):
@@ -117,6 +111,9 @@ class TaskDataModule(pl.LightningDataModule):
         self.facts = Facts()
         self.train_set: Samples | None = None
         self.scored_sets: dict[str, list[Samples]] = {"val": [], "test": []}
+
+    def add_scored(self, samples: Samples) -> None:
+        self.scored_sets[samples.name.partition("/")[0]].append(samples)
 
     def summary(self) -> str:
         """A line on the data, for the opening of a run."""
@@ -158,7 +155,7 @@ class TaskDataModule(pl.LightningDataModule):
         return {
             "batch_size": None,
             "sampler": draws,
-            "collate_fn": _unchanged,
+            "collate_fn": unchanged,
             "num_workers": workers,
             "persistent_workers": workers > 0,
             "worker_init_fn": tie_to_trainer,

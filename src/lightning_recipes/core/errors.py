@@ -18,6 +18,13 @@ class Interrupted(RecipeError):
     """The run was asked to stop, and saved first. The message gives the command that resumes it."""
 
 
+def refuse_newer(path: object, version: int, known: int) -> None:
+    if version > known:
+        raise RecipeError(
+            f"{path} has format version {version}, and this release reads up to {known}. Upgrade lightning-recipes."
+        )
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest names, or nothing when none is close."""
     close = get_close_matches(name, sorted(known), n=3)

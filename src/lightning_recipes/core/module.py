@@ -69,6 +69,10 @@ class TaskModule(pl.LightningModule, ABC):
         """The latest step's loss and the like on this rank, still on the device."""
         self._measured: dict[str, list[Records]] = defaultdict(list)
 
+    def normalized(self, images: Tensor) -> Tensor:
+        """Integer images are normalised by the spec. Floats come from another loader, which has done so."""
+        return images if images.is_floating_point() else self.normalize(images)
+
     @abstractmethod
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """`loss`, and any other scalars to log as `train/NAME`. It must not wait for the device."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from lightning_recipes.core.console import warn
 from lightning_recipes.core.database import Database, ForeignDatabase, RawOrder, is_database
-from lightning_recipes.core.errors import RecipeError, first_line, some
+from lightning_recipes.core.errors import RecipeError, first_line, refuse_newer, some
 from lightning_recipes.core.files import read_text, write_text
 from lightning_recipes.core.listing import FileList, ImageList, subfolders
 
@@ -135,11 +135,7 @@ def _read_pack(folder: Path) -> PackSet:
     path = folder / MANIFEST
     try:
         content = json.loads(read_text(path))
-        if (version := content["format_version"]) > FORMAT_VERSION:
-            raise RecipeError(
-                f"{folder} is a pack of format {version}, and this version of lightning-recipes reads up to "
-                f"{FORMAT_VERSION}. Upgrade it, or pack the data again."
-            )
+        refuse_newer(folder, content["format_version"], FORMAT_VERSION)
         images, classes = _PackedImages(folder, content["names"]), [str(name) for name in content["classes"]]
         labels = np.array(content["labels"], np.int64)
         cameras = None if content["cameras"] is None else np.array(content["cameras"], np.int64)

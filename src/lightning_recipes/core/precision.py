@@ -1,7 +1,7 @@
 """Number formats: which one a device runs fastest, loss scaling, and plain fp32 for scoring."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -48,15 +48,24 @@ def precision_plugin(precision: str, accelerator: str, loss_scale: float | str) 
     return MixedPrecision("16-mixed", accelerator, _FixedScaler(accelerator, init_scale=float(loss_scale)))
 
 
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """It adds nothing where autocast is off, which keeps a traced graph plain."""
+    return torch.autocast(device.type, enabled=False) if is_mixed(device) else nullcontext()
+
+
+def is_mixed(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
 @contextmanager
 def full_precision(device: torch.device, wanted: bool = True) -> Iterator[None]:
-    if not wanted or device.type == "meta":
+    if not wanted:
         yield
         return
     # By default cuDNN runs fp32 convolutions with a 10-bit mantissa.
     tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     try:
-        with torch.autocast(device.type, enabled=False):
+        with without_autocast(device):
             yield
     finally:
         torch.backends.cudnn.allow_tf32 = tf32

@@ -99,3 +99,8 @@ class ScoreDraws(_Draws):
         for start in range(0, self.count, self.stride):
             mine = np.arange(start + self.rank, min(start + self.stride, self.count), self.num_replicas)
             yield Draw(mine if len(mine) else np.array([PADDING]))
+
+
+def limited(batches: int, limit: float | None) -> int:
+    """How many are left under a `trainer.limit_*_batches`, which is a count or a share."""
+    return min(batches, max(1, int(batches * limit)) if isinstance(limit, float) else limit or batches)

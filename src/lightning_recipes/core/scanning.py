@@ -11,10 +11,10 @@ from typing import TypeVar
 import numpy as np
 
 from lightning_recipes.core.console import progress
-from lightning_recipes.core.data import usable_cores
 from lightning_recipes.core.errors import RecipeError
 from lightning_recipes.core.images import read_image
 from lightning_recipes.core.listing import ImageList
+from lightning_recipes.core.workers import usable_cores
 
 T = TypeVar("T")
 

@@ -179,6 +179,10 @@ class TrainerConfig(Section):
     profiler: Literal["simple", "advanced", "pytorch"] | None = None
     """Writes its report to the run folder."""
 
+    @property
+    def validates(self) -> bool:
+        return self.limit_val_batches != 0
+
     @field_validator("precision", mode="before")
     @classmethod
     def _long_name(cls, value: object) -> object:

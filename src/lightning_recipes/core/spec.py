@@ -32,6 +32,11 @@ class InputSpec(BaseModel):
         given = {key: value for key, value in values.items() if value is not None}
         return InputSpec.model_validate(self.model_dump() | given)
 
+    @property
+    def mean_color(self) -> tuple[int, ...]:
+        """The 8-bit pixel that normalises to zero, which augmentations fill with."""
+        return tuple(round(255 * mean) for mean in self.mean)
+
     def example(self, count: int = 1) -> Tensor:
         """A batch of black images."""
         return torch.zeros(count, self.channels, *(self.size or (48, 48)), dtype=torch.uint8)

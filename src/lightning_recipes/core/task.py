@@ -17,6 +17,7 @@ from lightning_recipes.core.module import TaskModule
 from lightning_recipes.core.packs import PackSet
 from lightning_recipes.core.pictures import Picture
 from lightning_recipes.core.predictor import PredictOptions, Predictor
+from lightning_recipes.core.provenance import SavedSplit
 from lightning_recipes.core.schema import RecipeConfig
 from lightning_recipes.core.spec import InputSpec
 from lightning_recipes.core.targets import import_target
@@ -110,6 +111,12 @@ class Task(ABC, Generic[C, F]):
         origin = self.initial_weights and self.initial_weights.description
         return origin.facts if origin and origin.config.get("task") == self.config.task else None
 
+    def saved_split(self, splits: Collection[str], saved: F | None) -> SavedSplit | None:
+        """The split to keep to: a resumed or scored run's, also where `init_from` names the weights that are scored."""
+        if saved is None and self.origin_facts and "train" not in splits:
+            return Facts.model_validate(self.origin_facts).split
+        return saved.split if saved else None
+
     def initial_spec(self) -> InputSpec:
         """The spec of a new run. Weights from one of this task's checkpoints bring their preprocessing."""
         origin = self.initial_weights and self.initial_weights.description
@@ -158,5 +165,5 @@ def find_task(name: object) -> type[Task]:
         raise RecipeError(f"Unknown task {name}.{nearest(str(name), known)} The tasks are {', '.join(known)}.")
     task = import_target(str(name), "task")
     if not (isinstance(task, type) and issubclass(task, Task)):
-        raise RecipeError(f"task={name} is not a subclass of lightning_recipes.core.task.Task.")
+        raise RecipeError(f"task={name} is not a subclass of lightning_recipes.extend.Task.")
     return task

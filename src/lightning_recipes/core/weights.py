@@ -8,13 +8,7 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor, nn
 
-from lightning_recipes.core.checkpoints import (
-    Description,
-    as_checkpoint,
-    checkpoint_file,
-    is_ours,
-    read_torch_file,
-)
+from lightning_recipes.core.checkpoints import Description, as_checkpoint, checkpoint_file, is_ours, read_torch_file
 from lightning_recipes.core.console import say
 from lightning_recipes.core.errors import RecipeError, first_line, some
 

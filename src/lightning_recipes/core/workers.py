@@ -1,9 +1,18 @@
-"""The life of a loader's worker process."""
+"""Worker processes: how many cores there are for them, and the life of a loader's."""
 
-import gc
 import os
 import signal
 import threading
+from typing import Any
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def unchanged(batch: Any) -> Any:
+    """For a DataLoader whose data set makes whole batches. Unlike a lambda, it can be sent to a worker."""
+    return batch
 
 
 def tie_to_trainer(worker: int) -> None:
@@ -11,8 +20,6 @@ def tie_to_trainer(worker: int) -> None:
 
     Ctrl-C and schedulers signal the whole process group, and the step under way still needs its workers.
     """
-    # Inherited garbage must stay: a DALI pipeline's destructor would wait for threads that a fork does not copy.
-    gc.freeze()
     for number in (signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     if hasattr(signal, "sigtimedwait"):

@@ -38,7 +38,7 @@ def evaluate(
     if output is not None and Path(output).name == "result.json" and absolute(output).with_name("config.yaml").exists():
         raise RecipeError(f"output={output} is a run's own result. Choose another name.")
     source = find_source(checkpoint, recipe, overrides, trust)
-    if source.config.trainer.limit_val_batches == 0:
+    if not source.config.trainer.validates:
         raise RecipeError("trainer.limit_val_batches=0 leaves nothing to score.")
     hardware = choose_hardware(source.config.trainer)
     check_trainer(source.config.trainer, hardware)
@@ -77,12 +77,11 @@ def _evaluate(source: Source, hardware: Hardware, split: str) -> Result:
     details = {name: module.explain(records) for name, records in module.records.items()}
     if model.checkpoint and model.checkpoint.details:
         details["file"] = model.checkpoint.details
-    monitor = full_name(f"val/{config.monitor.rpartition('/')[2]}", list(module.records))
     return Result(
         task=config.task,
         recipe=config.recipe,
         status="finished",
-        monitor=config.monitor if config.monitor in module.scores else monitor,
+        monitor=_monitor_among(module, config.monitor),
         step=model.step,
         best_step=model.step,
         weights=model.checkpoint.description.weights_variant if model.checkpoint else None,
@@ -90,3 +89,10 @@ def _evaluate(source: Source, hardware: Hardware, split: str) -> Result:
         details=details,
         versions=versions(),
     )
+
+
+def _monitor_among(module: TaskModule, monitor: str) -> str:
+    """The run's monitor as it is called here: the set may be another, and only one variant of the weights is scored."""
+    metric = monitor.rpartition("/")[2]
+    names = [full_name(f"val/{name}", list(module.records)) for name in (metric, metric.rpartition("_")[0])]
+    return next((name for name in (monitor, *names) if name in module.scores), names[0])

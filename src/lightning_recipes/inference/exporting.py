@@ -88,8 +88,8 @@ def _write_onnx(predictor: Predictor, target: Path) -> None:
 
 def _convention(spec: InputSpec) -> dict[str, object]:
     """What a caller must do to an image. The graph does the rest."""
-    colours = "RGB" if spec.channels == 3 else "grey"
-    pixels = {"name": _INPUT, "dtype": "float32", "layout": "NCHW", "colours": colours, "range": [0, 1]}
+    color = "RGB" if spec.channels == 3 else "grey"
+    pixels = {"name": _INPUT, "dtype": "float32", "layout": "NCHW", "color": color, "range": [0, 1]}
     return pixels | spec.model_dump(include={"size", "resize", "crop_ratio", "interpolation"})
 
 

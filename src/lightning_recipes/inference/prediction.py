@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from lightning_recipes.config.compose import Recipe
-from lightning_recipes.config.overrides import Overrides, as_mapping, nest, parse
+from lightning_recipes.config.overrides import Overrides, as_mapping, take_options
 from lightning_recipes.core.console import say
 from lightning_recipes.core.errors import RecipeError, nearest
 from lightning_recipes.core.files import absolute
 from lightning_recipes.core.listing import FileList, image_files
 from lightning_recipes.core.predictor import Predictor
-from lightning_recipes.core.section import checked, fields
+from lightning_recipes.core.section import fields
 from lightning_recipes.core.task import find_task
 from lightning_recipes.inference.source import Model, ModelPath, Source, find_source
 from lightning_recipes.run.hardware import choose_hardware
@@ -60,7 +60,7 @@ def predict(
 
     values = as_mapping(overrides) | options
     task = find_task(find_source(checkpoint, recipe, None, trust).config.task)
-    own = {key: values.pop(key) for key in fields(task.predict_options_type) if key in values}
+    chosen = take_options(values, task.predict_options_type)
     for key in values:
         if (
             "." not in key
@@ -68,7 +68,6 @@ def predict(
             and (hint := nearest(key, fields(task.predict_options_type)))
         ):
             raise RecipeError(f"Unknown key {key}.{hint}")
-    chosen = checked(task.predict_options_type, nest(parse(own, task.predict_options_type)))
     source = find_source(checkpoint, recipe, values, trust)
     device = choose_hardware(source.config.trainer).first_device
     _predictor(source).to(device).write(files, target, chosen)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PositiveInt
@@ -44,7 +44,7 @@ class FaultOptions(ProtectOptions):
     """The chance that each stored bit flips, check bits included."""
     repeats: PositiveInt = 10
     """Trials at each rate."""
-    schemes: Annotated[list[Scheme], Field(min_length=1), _ONE_OR_MORE] = ["none", "parity", "secded", "in_place"]
+    schemes: Annotated[list[Scheme], Field(min_length=1), _ONE_OR_MORE] = list(get_args(Scheme))
     """The kinds of protection to compare."""
 
 

@@ -143,7 +143,7 @@ def measure_norms(network: nn.Module) -> None:
         _become(norm, Measured, device)
 
 
-def simulate(network: nn.Module, per_channel: bool = False) -> None:
+def simulate(network: nn.Module) -> None:
     """Make a float or a stored network trainable in int8, in place. A stored one keeps its scales and ranges."""
     for layer in weighted_layers(network):
         if isinstance(layer, Simulated):
@@ -153,7 +153,7 @@ def simulate(network: nn.Module, per_channel: bool = False) -> None:
             del layer.integers
         else:
             master = layer._parameters.pop("weight")
-            layer.register_buffer("scale", arithmetic.max_scale(master.detach(), per_channel))
+            layer.register_buffer("scale", arithmetic.max_scale(master.detach()))
         _become(layer, Simulated, master.device)
         layer.register_parameter("master", master)
     measure_norms(network)

@@ -9,9 +9,10 @@ from pytorch_lightning.utilities import CombinedLoader
 from torch import Tensor, nn
 
 from lightning_recipes.classification import metrics
-from lightning_recipes.classification.module import ClassificationModule, images_and_labels
+from lightning_recipes.classification.module import ClassificationModule
 from lightning_recipes.classification.networks import all_logits
 from lightning_recipes.core.console import say, warn
+from lightning_recipes.core.data import images_and_labels
 from lightning_recipes.core.errors import RecipeError
 from lightning_recipes.core.module import Records
 from lightning_recipes.core.probing import untouched
@@ -48,14 +49,15 @@ class Int8Module(ClassificationModule):
         has_scales = layers.is_stored(self.network)
         layers.simulate(self.network)
         self.layers = layers.parts(self.network, layers.Simulated)
-        if not has_scales:
+        self._unclamped: list[Tensor] | None = None
+        # Scales under which the weights meet the constraint are kept. New ones would undo that.
+        if not has_scales or self._count_large():
             self._rescale()
         self.admm = Admm(self.layers, self.quant.beta) if self.quant.mode == "admm" else None
         self.began: int | None = None
         """The step after which training was in int8."""
         self.start_scores: dict[str, float] = {}
         """Of the network at that point: `top1_float`, and `top1_start` in int8."""
-        self._unclamped: list[Tensor] | None = None
         self._scored: dict[str, nn.Module] = {}
         layers.set_enabled(self.network, not self.in_float_phase)
 
@@ -219,7 +221,7 @@ class Int8Module(ClassificationModule):
 
     def measure(self, batch: Any) -> Records:
         images, labels = images_and_labels(batch)
-        images, records = self._normalized(images), {"label": labels}
+        images, records = self.normalized(images), {"label": labels}
         for name, network in self._scored.items():
             record = metrics.record(all_logits(network(images))[0], labels)
             records[f"guess_{name}"] = record["guesses"][:, 0]

@@ -7,12 +7,12 @@ from pydantic import NonNegativeInt
 from torch import nn
 
 from lightning_recipes.config.compose import Recipe
-from lightning_recipes.config.overrides import Overrides, as_mapping, nest, parse
+from lightning_recipes.config.overrides import Overrides, as_mapping, take_options
 from lightning_recipes.core.checkpoints import Description
 from lightning_recipes.core.console import say
 from lightning_recipes.core.errors import RecipeError
 from lightning_recipes.core.files import absolute, require_writable
-from lightning_recipes.core.section import Section, checked, fields
+from lightning_recipes.core.section import Section
 from lightning_recipes.inference.source import ModelPath, find_source
 from lightning_recipes.int8 import layers
 from lightning_recipes.int8.storage import is_protected, write_protected
@@ -30,10 +30,8 @@ Options = TypeVar("Options", bound=ProtectOptions)
 def open_subject(
     checkpoint: ModelPath | None, recipe: Recipe | None, values: dict[str, Any], trust: bool, kind: type[Options]
 ) -> tuple[Subject, Options]:
-    """A command's own options stand among the overrides."""
-    own = {key: value for key, value in values.items() if key in fields(kind)}
-    options = checked(kind, nest(parse(own, kind)))
-    source = find_source(checkpoint, recipe, {key: values[key] for key in values if key not in own}, trust)
+    options = take_options(values, kind)
+    source = find_source(checkpoint, recipe, values, trust)
     return Subject(source, names_data="data.root" in values), options
 
 

@@ -16,7 +16,7 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from torch import Tensor
 
 from lightning_recipes.core.checkpoints import Checkpoint, Description
-from lightning_recipes.core.errors import RecipeError, some
+from lightning_recipes.core.errors import RecipeError, refuse_newer, some
 from lightning_recipes.core.files import replacing
 from lightning_recipes.int8.arithmetic import BLOCK
 from lightning_recipes.int8.codes import IN_PLACE, SECDED, Code
@@ -126,11 +126,7 @@ def _read_header(path: Path, raw: bytes) -> tuple[_Header, int]:
         raise RecipeError(f"{path} is cut off or damaged: it ends inside its header. Restore it from a copy.")
     if magic != _MAGIC or zlib.crc32(raw[_CHECKED_FROM:end]) != checksum:
         raise RecipeError(f"{path} is damaged: its header fails its checksum. Restore it from a copy.")
-    if version > FORMAT_VERSION:
-        raise RecipeError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade lightning-recipes."
-        )
+    refuse_newer(path, version, FORMAT_VERSION)
     try:
         header = _Header.model_validate_json(raw[_START.size : end])
     except ValidationError:

@@ -20,7 +20,7 @@ from lightning_recipes.core.data import Batch
 from lightning_recipes.core.errors import RecipeError
 from lightning_recipes.core.precision import full_precision
 from lightning_recipes.core.probing import fastest_input
-from lightning_recipes.core.sampling import Draw
+from lightning_recipes.core.sampling import Draw, limited
 from lightning_recipes.core.section import DEMO_PREFIX
 from lightning_recipes.inference.source import Model, Source
 from lightning_recipes.int8 import arithmetic, calibration, layers
@@ -67,7 +67,7 @@ class Subject:
         except RecipeError as error:
             refusal = error
         else:
-            # Data that has changed is cut anew, and may then be scored on images that the run trained on.
+            # Other data, or a run that held nothing out, is cut anew, and may hold images that the run trained on.
             scored: list[Any] = data.scored_sets["val"] if self.source.file else []
             for samples in scored:
                 self.facts.split.trained.warn_of(samples.name, samples.files)
@@ -109,15 +109,14 @@ class Subject:
 
     @property
     def can_score(self) -> bool:
-        return bool(self.data and self.data.scored_sets["val"] and self.config.trainer.limit_val_batches != 0)
+        return bool(self.data and self.data.scored_sets["val"] and self.config.trainer.validates)
 
     @cached_property
     def _validation(self) -> tuple[Iterable[Batch], int]:
         """The first validation set and its number of batches. It is decoded once if it fits in memory."""
         assert self.data is not None
         loader: Any = self.data.val_dataloader()[0]
-        limit = self.config.trainer.limit_val_batches or 1.0
-        count = min(len(loader), limit if isinstance(limit, int) else max(1, int(limit * len(loader))))
+        count = limited(len(loader), self.config.trainer.limit_val_batches)
         fits = count * self.data.score_batch_size() * self.spec.example().numel() <= _CACHE_BYTES
         return list(islice(loader, count)) if fits else loader, count
 

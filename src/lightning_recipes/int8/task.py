@@ -52,13 +52,14 @@ class Int8(Classification):
         saved = origin.config
         crops = {key: value for key, value in saved.get("augment", {}).items() if key in _VIEW_KEYS}
         taken = {"model": saved["model"], "augment": crops, "loss": saved.get("loss", {})}
+        taken["quant"] = {key: value for key, value in saved.get("quant", {}).items() if key == "per_channel"}
         if config.data.root in (None, saved["data"]["root"]):
             taken["data"] = {key: value for key, value in saved["data"].items() if key not in _OWN_DATA_KEYS}
         else:  # It may be the same data in another place, and what was held out must stay so.
             taken["data"] = {key: value for key, value in saved["data"].items() if key in _SPLIT_KEYS}
         if saved.get("checkpointing", {}).get("best") == "last":
             # The held-out set is a benchmark, so it picks neither the best weights nor when throttling stops.
-            taken |= {"checkpointing": {"best": "last"}, "quant": {"target": None}}
+            taken |= {"checkpointing": {"best": "last"}, "quant": taken["quant"] | {"target": None}}
         return taken
 
     @cached_property

@@ -24,8 +24,7 @@ def for_training(image: Image.Image, spec: InputSpec, config: AugmentConfig) -> 
     if config.shift:
         pixels = v2.RandomCrop(pixels.shape[1:], padding=config.shift)(pixels)
     if erase < config.erasing:
-        colour = [round(255 * mean) for mean in spec.mean]
-        pixels = v2.RandomErasing(1.0, _ERASED_AREA, _ERASED_ASPECT, colour)(pixels)
+        pixels = v2.RandomErasing(1.0, _ERASED_AREA, _ERASED_ASPECT, spec.mean_color)(pixels)
     return pixels
 
 

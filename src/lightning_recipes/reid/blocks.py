@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+from lightning_recipes.core.precision import is_mixed, without_autocast
 
 _SMALLEST_NORM = 1e-12
 
@@ -47,12 +48,9 @@ class Blocks:
         They are `peak`, the largest logit of another class; `mass`, the sum of exp(logit − peak) over those
         classes; the logit of the sample's own class, or 0 where it is not here; and the sum of all logits.
         """
-        device = features.device.type
-        mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        with without_autocast(features):
-            return _Statistics.apply(
-                features, weight, self, torch.get_autocast_dtype(device) if mixed else weight.dtype
-            )
+        dtype = torch.get_autocast_dtype(features.device.type) if is_mixed(features.device) else weight.dtype
+        with without_autocast(features.device):
+            return _Statistics.apply(features, weight, self, dtype)
 
     def __call__(self, weight: Tensor) -> Iterator["_Block"]:
         count = len(weight if self.rows is None else self.rows)
@@ -66,11 +64,6 @@ class Blocks:
             offsets = self.targets[None] - start
             places = offsets.clamp(0, len(vectors) - 1)
             yield _Block(span, vectors, inverse_norms, places, places == offsets)
-
-
-def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
-    device = tensor.device.type
-    return torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()
 
 
 @dataclass(frozen=True)
@@ -119,7 +112,7 @@ class _Statistics(torch.autograd.Function):
         _, by_mass, by_target, by_total = gradient
         by_features = weight.new_zeros(features.shape)
         by_weight = _WeightGradient(weight, blocks) if ctx.needs_input_grad[1] else None
-        with without_autocast(features):
+        with without_autocast(features.device):
             for block in blocks(weight):
                 logits = block.logits(in_bits)
                 block.hide_targets(logits)

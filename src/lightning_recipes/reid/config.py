@@ -123,7 +123,7 @@ class ReidConfig(RecipeConfig):
         return self
 
 
-class MatchOptions(PredictOptions):
+class ReidentifierOptions(PredictOptions):
     gallery: PathText | None = None
     """A folder of images to search. With it, `predict` writes each input's best matches, not embeddings."""
     top_k: PositiveInt = 10

@@ -6,22 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from lightning_recipes.core.data import Samples, TaskDataModule
+from lightning_recipes.core.console import say
+from lightning_recipes.core.data import Facts, Inventory, Samples, TaskDataModule
 from lightning_recipes.core.demos import resolve_demo
 from lightning_recipes.core.errors import RecipeError
+from lightning_recipes.core.findings import Findings
 from lightning_recipes.core.images import for_scoring, read_image
 from lightning_recipes.core.listing import ImageList
-from lightning_recipes.core.provenance import TrainedOn, unpack_marks
+from lightning_recipes.core.provenance import SavedSplit
 from lightning_recipes.core.section import checked
 from lightning_recipes.core.spec import InputSpec
-from lightning_recipes.core.tables import Report, refuse
 from lightning_recipes.reid.augment import for_training
 from lightning_recipes.reid.config import AugmentConfig, ReidDataConfig
+from lightning_recipes.reid.copies import image_numbers
 from lightning_recipes.reid.demo import write_people
-from lightning_recipes.reid.layouts import DISTRACTOR, IdentityFiles
+from lightning_recipes.reid.layouts import DISTRACTOR, IdentityImages
 from lightning_recipes.reid.metrics import Labels, has_match
 from lightning_recipes.reid.sampling import IdentityBatches
-from lightning_recipes.reid.splits import ReidFacts, Retrieval, Splits, image_numbers
+from lightning_recipes.reid.splits import ReidSplits
+
+
+class ReidFacts(Facts):
+    num_classes: int = 0
+    """The rows of the head."""
 
 
 def whole_person(base: InputSpec) -> InputSpec:
@@ -34,9 +41,9 @@ def spec_for(config: ReidDataConfig, base: InputSpec) -> InputSpec:
 
 
 class TrainSamples(Samples):
-    def __init__(self, found: IdentityFiles, spec: InputSpec, augment: AugmentConfig) -> None:
+    def __init__(self, found: IdentityImages, spec: InputSpec, augment: AugmentConfig) -> None:
         super().__init__("train")
-        self.files, self.labels, self.spec, self.augment = found.files, found.labels, spec, augment
+        self.files, self.labels, self.spec, self.augment = found.images, found.labels, spec, augment
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -49,15 +56,15 @@ class TrainSamples(Samples):
 class RetrievalSamples(Samples):
     """The queries and the gallery. Where the two are one set, each image comes once and is both."""
 
-    def __init__(self, name: str, found: Retrieval, spec: InputSpec, use_cameras: bool) -> None:
+    def __init__(self, name: str, found: IdentityImages, spec: InputSpec, use_cameras: bool) -> None:
         super().__init__(name)
-        query, gallery = found
-        self.spec, self.query_files, self.gallery_files = spec, query.files, gallery.files
-        self.gallery_start = 0 if query is gallery else len(query.files)
+        query, gallery = sides = found.queries or found, found
+        self.spec, self.query_files, self.gallery_files = spec, query.images, gallery.images
+        self.gallery_start = 0 if query is gallery else len(query.images)
         self.has_cameras = use_cameras and query.cameras is not None and gallery.cameras is not None
-        cameras: Any = (query.cameras, gallery.cameras) if self.has_cameras else image_numbers(found)
+        cameras: Any = (query.cameras, gallery.cameras) if self.has_cameras else image_numbers(*sides)
         numbers = {name: number for number, name in enumerate(dict.fromkeys(gallery.identities + query.identities))}
-        identities = [np.array([numbers[name] for name in side.identities])[side.labels] for side in found]
+        identities = [np.array([numbers[name] for name in side.identities])[side.labels] for side in sides]
         # A distractor is an identity of its own.
         for side, start in enumerate((0, self.gallery_start)):
             distractors = np.flatnonzero(identities[side] == numbers.get(DISTRACTOR))
@@ -85,6 +92,28 @@ class RetrievalSamples(Samples):
             "position": index,
         }
 
+    def size(self) -> str:
+        mode = "" if self.has_cameras else " (no cameras)"
+        return f"{len(self.query_files):,} {self.name} queries in a gallery of {len(self.gallery_files):,}{mode}"
+
+    def check(self, findings: Findings) -> None:
+        """List what would make the scores meaningless."""
+        unmatched = int((~has_match(self.queries, self.gallery)).sum())
+        if len(np.unique(self.gallery.identities)) < 2:
+            findings.errors.append(
+                f"The gallery of {self.name} ({self.gallery_files.folder}) has one identity, so any network would "
+                "score 1. Name the folder that holds one folder per identity."
+            )
+        elif unmatched == len(self.query_files):
+            other = "from another camera" if self.has_cameras else "besides the query itself"
+            fix = ", or ignore cameras with data.cameras=false" if self.has_cameras else ""
+            findings.errors.append(
+                f"No query of {self.name} ({self.query_files.folder}) has a possible match: the gallery has no image "
+                f"of its identity {other}. Check that the two name identities alike{fix}."
+            )
+        elif unmatched:
+            say(f"Note     {unmatched:,} of the {self.name} queries have no possible match and are not scored.")
+
 
 class ReidDataModule(TaskDataModule):
     """Batches of `image` (uint8, N×C×H×W) and `label`; for scoring also `camera`, `is_query` and `in_gallery`.
@@ -94,9 +123,8 @@ class ReidDataModule(TaskDataModule):
         spec: The network's input. By default 256×128 with ImageNet's statistics.
         augment: The `augment.*` keys of a recipe.
         splits: The splits to read.
-        saved: The `facts` of an earlier DataModule, to keep to its held-out identities.
+        saved_split: A run's `facts.split`, to keep to the very images that it held out.
         seed: Sets the order of the samples and their augmentation.
-        report: Takes each problem with the data. By default the first is raised.
         **data: The other `data.*` keys of a recipe, such as `batch_size` and `images_per_identity`.
     """
 
@@ -110,65 +138,28 @@ class ReidDataModule(TaskDataModule):
         spec: InputSpec | None = None,
         augment: AugmentConfig | Mapping[str, Any] | None = None,
         splits: Collection[str] = ("train", "val"),
-        saved: ReidFacts | None = None,
+        saved_split: SavedSplit | None = None,
         seed: int = 0,
-        report: Report = refuse,
         **data: Any,
     ) -> None:
-        config = checked(ReidDataConfig, {"root": root, **data}, "data.")
-        config.root = resolve_demo(config.root, {"people": write_people})
+        config = _data_config({"root": root, **data})
         super().__init__(config, seed)
         self.spec = spec_for(config, spec or whole_person(InputSpec()))
-        found = Splits(config, splits, saved, report)
-        self.facts, self._notes = ReidFacts(held_out=found.held_out), found.notes
-        self.images: dict[str, ImageList] = {}
-        """The images of each set by its name, with `/query` after it for queries that stand apart."""
-        self._sizes: list[str] = []
+        source = ReidSplits(config, saved_split)
+        sets = source.read(splits)
+        scored = _scored(sets, self.spec, config, source.findings)
+        source.findings.settle()
+        self.facts, self._origin = ReidFacts(), source.origin()
+        self._sizes = [samples.size() for samples in scored]
         self._batches: IdentityBatches | None = None
-        if found.train:
-            self._add_train(found.train, checked(AugmentConfig, augment, "augment."))
-        for split, sets in found.scored.items():
-            for name, retrieval in sets.items():
-                self._add_scored(split, RetrievalSamples(name, retrieval, self.spec, config.cameras), report)
-
-    def _add_train(self, train: IdentityFiles, augment: AugmentConfig) -> None:
-        config, identities = self.config, len(train.identities)
-        if config.num_classes and config.num_classes < identities:
-            raise RecipeError(
-                f"data.num_classes={config.num_classes} is less than the data's {identities:,} identities."
-            )
-        self.train_set = TrainSamples(train, self.spec, augment)
-        self.images["train"] = train.files
-        self.facts.num_classes = config.num_classes or identities
-        self.facts.trained = TrainedOn.of(train.files)
-        self.facts.fingerprint = train.files.fingerprint(train.labels, unpack_marks(self.facts.trained.marks))
-        self._sizes.append(f"{len(train.files):,} train images of {identities:,} identities")
-        if config.images_per_identity:
-            self._batches = IdentityBatches(train.labels, config.batch_size, config.images_per_identity)
-
-    def _add_scored(self, split: str, samples: RetrievalSamples, report: Report) -> None:
-        self.scored_sets[split].append(samples)
-        name, queries, gallery = samples.name, len(samples.query_files), len(samples.gallery_files)
-        if samples.gallery_start:
-            self.images[f"{name}/query"] = samples.query_files
-        self.images[name] = samples.gallery_files
-        mode = "" if samples.has_cameras else " (no cameras)"
-        self._sizes.append(f"{queries:,} {name} queries in a gallery of {gallery:,}{mode}")
-        unmatched = queries - int(has_match(samples.queries, samples.gallery).sum())
-        if len(np.unique(samples.gallery.identities)) < 2:
-            report(
-                f"The gallery of {name} ({samples.gallery_files.folder}) has one identity, so any network would score "
-                "1. Name the folder that holds one folder per identity."
-            )
-        elif unmatched == queries:
-            other = "from another camera" if samples.has_cameras else "besides the query itself"
-            fix = ", or ignore cameras with data.cameras=false" if samples.has_cameras else ""
-            report(
-                f"No query of {name} ({samples.query_files.folder}) has a possible match: the gallery has no image of "
-                f"its identity {other}. Check that the two name identities alike{fix}."
-            )
-        elif unmatched:
-            self._notes.append(f"{unmatched:,} of the {name} queries have no possible match and are not scored.")
+        for samples in scored:
+            self.add_scored(samples)
+        if train := sets.get("train"):
+            self.train_set = TrainSamples(train, self.spec, checked(AugmentConfig, augment, "augment."))
+            self.facts.num_classes, self.facts.split = _head_rows(train, config), source.record(train)
+            self.facts.fingerprint = self.facts.split.fingerprint(train.images, train.labels, saved_split)
+            self._sizes.insert(0, f"{len(train.images):,} train images of {len(train.identities):,} identities")
+            self._batches = _batches(train, config)
 
     @property
     def num_classes(self) -> int:
@@ -176,10 +167,51 @@ class ReidDataModule(TaskDataModule):
         return self.facts.num_classes
 
     def summary(self) -> str:
-        return "\nNote     ".join(["; ".join(self._sizes), *self._notes])
+        return "; ".join(self._sizes) + self._origin
 
     def epoch_size(self) -> int:
         return len(self._batches) if self._batches else super().epoch_size()
 
     def epoch_order(self, generator: np.random.Generator) -> np.ndarray:
         return self._batches.order(generator) if self._batches else super().epoch_order(generator)
+
+
+def take_inventory(config: ReidDataConfig, validates: bool) -> Inventory:
+    source = ReidSplits(_data_config(config.model_dump()))
+    sets, images = source.read_all(validates), dict[str, ImageList]()
+    _scored(sets, InputSpec(), config, source.findings)
+    for name, found in sets.items():
+        images |= {f"{name}/query": found.queries.images} if found.queries else {}
+        images[name] = found.images
+    if train := sets.get("train"):
+        for trial in (_head_rows, _batches):
+            with source.findings.listing():
+                trial(train, config)
+    return Inventory(images, source.findings.lines())
+
+
+def _data_config(values: Mapping[str, Any]) -> ReidDataConfig:
+    config = checked(ReidDataConfig, values, "data.")
+    config.root = resolve_demo(config.root, {"people": write_people})
+    return config
+
+
+def _scored(
+    sets: dict[str, IdentityImages], spec: InputSpec, config: ReidDataConfig, findings: Findings
+) -> list[RetrievalSamples]:
+    scored = [RetrievalSamples(name, found, spec, config.cameras) for name, found in sets.items() if name != "train"]
+    for samples in scored:
+        samples.check(findings)
+    return scored
+
+
+def _head_rows(train: IdentityImages, config: ReidDataConfig) -> int:
+    identities = len(train.identities)
+    if config.num_classes and config.num_classes < identities:
+        raise RecipeError(f"data.num_classes={config.num_classes} is less than the data's {identities:,} identities.")
+    return config.num_classes or identities
+
+
+def _batches(train: IdentityImages, config: ReidDataConfig) -> IdentityBatches | None:
+    each = config.images_per_identity
+    return IdentityBatches(train.labels, config.batch_size, each) if each else None

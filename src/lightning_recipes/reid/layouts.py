@@ -29,8 +29,6 @@ from lightning_recipes.core.tables import Report, Table, read_table, refuse
 
 DISTRACTOR = ""
 """The identity of images that stay in a gallery and match nothing."""
-WHOLE = "whole"
-"""The one part of data that has no splits."""
 
 _JUNK = "-1"
 _MOST_WRAPPERS = 4
@@ -46,16 +44,18 @@ Row = tuple[str, str, int | None]
 
 
 @dataclass(frozen=True)
-class IdentityFiles:
-    files: ImageList
+class IdentityImages:
+    images: ImageList
     identities: list[str]
     """The names that occur in this set."""
     labels: np.ndarray
     """Positions in this set's own `identities`."""
     cameras: np.ndarray | None
+    queries: "IdentityImages | None" = None
+    """Where the set is a gallery. Otherwise each of its images queries the others."""
 
     @classmethod
-    def of(cls, folder: Path, rows: Iterable[Row]) -> "IdentityFiles":
+    def of(cls, folder: Path, rows: Iterable[Row]) -> "IdentityImages":
         """Junk is left out here, so it is never decoded."""
         positions: dict[str, int] = {}
         names, labels, cameras = [], [], []
@@ -69,29 +69,27 @@ class IdentityFiles:
         known = None if None in cameras else np.array(cameras)
         return cls(FileList(folder, names), list(positions), np.array(labels), known)
 
-    def only(self, wanted: np.ndarray) -> "IdentityFiles":
-        """The images of the identities that a mask over `identities` picks."""
-        if wanted.all():
-            return self
-        kept = np.flatnonzero(wanted[self.labels])
-        return IdentityFiles(
-            self.files.subset(kept),
-            [self.identities[position] for position in np.flatnonzero(wanted)],
-            (wanted.cumsum() - 1)[self.labels[kept]],
-            None if self.cameras is None else self.cameras[kept],
+    def is_distractor(self) -> np.ndarray:
+        return np.array([name == DISTRACTOR for name in self.identities])[self.labels]
+
+    def subset(self, keep: np.ndarray) -> "IdentityImages":
+        """The images where `keep` is true."""
+        occurs = np.bincount(self.labels[keep], minlength=len(self.identities)) > 0
+        return IdentityImages(
+            self.images if keep.all() else self.images.subset(np.flatnonzero(keep)),
+            [self.identities[position] for position in np.flatnonzero(occurs)],
+            (occurs.cumsum() - 1)[self.labels[keep]],
+            None if self.cameras is None else self.cameras[keep],
         )
 
 
-Parts = dict[str, Callable[[], IdentityFiles]]
-"""Readers of `train`, `val`, `test`, `query` and `gallery`, as far as a data set has them, or of `WHOLE`."""
+Parts = dict[str, Callable[[], IdentityImages]]
+"""Readers of `train`, `val`, `test`, `query` and `gallery`, where they exist. With no splits, all is `train`."""
 
 
-def find_parts(root: str | None, key: str, report: Report = refuse) -> Parts:
+def find_parts(root: Path, key: str, report: Report = refuse) -> Parts:
     """Nothing is listed until a part is asked for, so scoring never walks a training set."""
-    if root is not None and Path(root).is_file():
-        parts = _table_parts(Path(root), report)
-    else:
-        parts = _unwrapped_parts(existing_folder(root, key), report)
+    parts = _table_parts(root, report) if root.is_file() else _unwrapped_parts(existing_folder(root, key), report)
     if "query" in parts and "gallery" not in parts and "test" in parts:
         parts["gallery"] = parts.pop("test")
     if ("query" in parts) != ("gallery" in parts):
@@ -109,7 +107,7 @@ def _unwrapped_parts(folder: Path, report: Report) -> Parts:
         if len(inner) != 1 or any(entry.name.lower().endswith(IMAGE_SUFFIXES) for entry in visible_entries(folder)):
             break
         folder /= inner[0]
-    return {WHOLE: partial(read_folder, folder, report)}
+    return {"train": partial(read_folder, folder, report)}
 
 
 def _part_named(word: str) -> str | None:
@@ -126,16 +124,15 @@ def _by_part(folder: Path, names: Iterable[str]) -> dict[str, Path]:
     return found
 
 
-def _read_database(folder: Path, report: Report) -> IdentityFiles:
+def _read_database(folder: Path, report: Report) -> IdentityImages:
     found = read_database(folder, report)
-    occurs = np.bincount(found.labels, minlength=len(found.classes)) > 0
-    return IdentityFiles(found.images, found.classes, found.labels, found.cameras).only(occurs)
+    # A pack names the identities of all its sets.
+    return IdentityImages(found.images, found.classes, found.labels, found.cameras).subset(found.labels >= 0)
 
 
 def _parts_in(root: Path, report: Report) -> Parts:
     if databases := find_databases(root):
-        named = {WHOLE: databases["train"]} if list(databases) == ["train"] else databases
-        return {part: partial(_read_database, folder, report) for part, folder in named.items()}
+        return {part: partial(_read_database, folder, report) for part, folder in databases.items()}
     folders = subfolders(root)
     for names in (_MARKET, _VERI):
         if names["train"] in folders or names["gallery"] in folders:
@@ -154,17 +151,17 @@ def _parts_in(root: Path, report: Report) -> Parts:
 # Folders
 
 
-def read_folder(folder: Path, report: Report = refuse) -> IdentityFiles:
+def read_folder(folder: Path, report: Report = refuse) -> IdentityImages:
     """One folder per identity. Where all files are named as Market-1501's are, the names give the cameras."""
     names = list(image_files(folder))
     if all(map(_repeats_its_folder, names)):
-        return IdentityFiles.of(folder, _named_rows(folder, names, False, report))
+        return IdentityImages.of(folder, _named_rows(folder, names, False, report))
     if loose := [name for name in names if "/" not in name]:
         report(
             f"{folder} has images with no identity: {some(loose)}. Move them to one folder per identity, name them "
             "IDENTITY_cCAMERA_..., or list them in a CSV file of path, identity and camera."
         )
-    return IdentityFiles.of(folder, ((name, name.partition("/")[0], None) for name in names if "/" in name))
+    return IdentityImages.of(folder, ((name, name.partition("/")[0], None) for name in names if "/" in name))
 
 
 def _repeats_its_folder(name: str) -> bool:
@@ -173,8 +170,8 @@ def _repeats_its_folder(name: str) -> bool:
     return match is not None and parent in ("", match[1])
 
 
-def _read_named(folder: Path, has_distractors: bool, report: Report) -> IdentityFiles:
-    return IdentityFiles.of(folder, _named_rows(folder, image_files(folder), has_distractors, report))
+def _read_named(folder: Path, has_distractors: bool, report: Report) -> IdentityImages:
+    return IdentityImages.of(folder, _named_rows(folder, image_files(folder), has_distractors, report))
 
 
 def _named_rows(folder: Path, names: Iterable[str], has_distractors: bool, report: Report) -> Iterator[Row]:
@@ -188,7 +185,7 @@ def _named_rows(folder: Path, names: Iterable[str], has_distractors: bool, repor
 # Lists
 
 
-def _read_msmt(root: Path, lists: tuple[str, ...], report: Report) -> IdentityFiles:
+def _read_msmt(root: Path, lists: tuple[str, ...], report: Report) -> IdentityImages:
     kind = "train" if "train" in lists else "test"
     folder = root / kind if (root / kind).is_dir() else root / f"mask_{kind}_v2"
     if not folder.is_dir():
@@ -203,7 +200,7 @@ def _read_msmt(root: Path, lists: tuple[str, ...], report: Report) -> IdentityFi
                 else:
                     report(f"{table.where(row)}: {name} is not named IDENTITY_NUMBER_CAMERA_..., as MSMT17's are.")
 
-    return IdentityFiles.of(folder, rows())
+    return IdentityImages.of(folder, rows())
 
 
 def _tables_in(root: Path, folders: list[str], report: Report) -> Parts:
@@ -236,16 +233,16 @@ def _table_parts(path: Path, report: Report) -> Parts:
             rows[part].append(row)
         else:
             report(f"{table.where(row)}: the split {split!r} is none of {some(_PARTS)}.{nearest(split, _PARTS)}")
-    chosen: dict[str, Iterable[int]] = dict(rows) or {WHOLE: range(len(table.lines))}
+    chosen: dict[str, Iterable[int]] = dict(rows) or {"train": range(len(table.lines))}
     return {part: partial(_read_rows, table, members, report) for part, members in chosen.items()}
 
 
-def _read_whole_table(path: Path, report: Report) -> IdentityFiles:
+def _read_whole_table(path: Path, report: Report) -> IdentityImages:
     table = read_table(path, ["path", "identity"], ["camera"], report=report)
     return _read_rows(table, range(len(table.lines)), report)
 
 
-def _read_rows(table: Table, members: Iterable[int], report: Report) -> IdentityFiles:
+def _read_rows(table: Table, members: Iterable[int], report: Report) -> IdentityImages:
     cameras = table.columns["camera"] if any(table.columns.get("camera", ())) else None
     rows: dict[str, Row] = {}
     for row, name in _found(table, members, table.path.parent, report):
@@ -254,7 +251,7 @@ def _read_rows(table: Table, members: Iterable[int], report: Report) -> Identity
             report(f"{table.where(row)}: the row has no camera, and others do. Fill it in, or remove the column.")
         elif rows.setdefault(name, entry) != entry:
             report(f"{table.where(row)}: {name} was listed before with another identity or camera. Keep one row.")
-    return IdentityFiles.of(table.path.parent, rows.values())
+    return IdentityImages.of(table.path.parent, rows.values())
 
 
 def _camera_number(name: str) -> int:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_recipes.core import ranks
 from lightning_recipes.core.console import say
+from lightning_recipes.core.data import images_and_labels
 from lightning_recipes.core.errors import RecipeError
 from lightning_recipes.core.module import Records, TaskModule
 from lightning_recipes.core.optimizers import build_optimizer, parameter_groups
@@ -89,20 +90,17 @@ class ReidModule(TaskModule):
 
     def forward(self, images: Tensor) -> Tensor:
         """Embeddings of length 1."""
-        return embed(self.network, self._pixels(images), self.scoring_config.flip)
-
-    def _pixels(self, images: Tensor) -> Tensor:
-        return images if images.is_floating_point() else self.normalize(images)
+        return embed(self.network, self.normalized(images), self.scoring_config.flip)
 
     # Training
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
-        images, labels = (batch["image"], batch["label"]) if isinstance(batch, Mapping) else batch
+        images, labels = images_and_labels(batch)
         if isinstance(self.network, Embedder):
-            features = self.network(self._pixels(images), neck=False)
+            features = self.network(self.normalized(images), neck=False)
             loss, top1 = self.head(self.network.neck(features), labels)
         else:
-            features = self.network(self._pixels(images))
+            features = self.network(self.normalized(images))
             loss, top1 = self.head(features, labels)
         if not self.loss_config.triplet_weight:
             return {"loss": loss, "top1": top1}

@@ -8,7 +8,7 @@ from lightning_recipes.core.errors import RecipeError, some
 from lightning_recipes.core.listing import subfolders
 from lightning_recipes.core.packs import PackSet
 from lightning_recipes.core.tables import refuse, surely_has
-from lightning_recipes.reid.layouts import WHOLE, find_parts
+from lightning_recipes.reid.layouts import find_parts
 
 _TELLTALES = ("bounding_box_train", "bounding_box_test", "image_query", "list_query.txt")
 
@@ -23,7 +23,7 @@ def is_distinctive(root: Path) -> bool:
         tables = [root] if root.is_file() else [path for top in tops for path in top.glob("*.[cCtT][sS][vV]")]
         if any(surely_has(path, "identity") and not surely_has(path, "label") for path in tables):
             return True
-        parts = find_parts(str(root), "input", lambda _: None)
+        parts = find_parts(root, "input", lambda _: None)
         return "query" in parts or next(iter(parts.values()))().cameras is not None
     return False
 
@@ -31,12 +31,8 @@ def is_distinctive(root: Path) -> bool:
 def sets_to_pack(root: Path, skip_missing: bool) -> dict[str, PackSet]:
     problems: list[str] = []
     parts = {
-        name: read()
-        for name, read in find_parts(str(root), "input", problems.append if skip_missing else refuse).items()
+        name: read() for name, read in find_parts(root, "input", problems.append if skip_missing else refuse).items()
     }
     if problems:
         warn(f"Left out {len(problems):,} image(s). {some(problems, 3)}")
-    return {
-        "train" if name == WHOLE else name: PackSet(found.files, found.identities, found.labels, found.cameras)
-        for name, found in parts.items()
-    }
+    return {name: PackSet(found.images, found.identities, found.labels, found.cameras) for name, found in parts.items()}

@@ -18,7 +18,7 @@ from lightning_recipes.core.predictor import OnnxForm, Predictor, as_list, path_
 from lightning_recipes.core.probing import output_of
 from lightning_recipes.core.section import checked
 from lightning_recipes.core.spec import InputSpec
-from lightning_recipes.reid.config import MatchOptions, ScoringConfig
+from lightning_recipes.reid.config import ReidentifierOptions, ScoringConfig
 from lightning_recipes.reid.metrics import chunks, cosine_similarity
 from lightning_recipes.reid.networks import embed
 from lightning_recipes.reid.reranking import reranked_similarity
@@ -69,7 +69,7 @@ class Reidentifier(Predictor):
     ) -> list[list[Match]]:
         """Each query's best matches in a folder or among images, best first. A file never matches itself."""
         images = _images_in(gallery) if isinstance(gallery, str | os.PathLike) else as_list(gallery)
-        return list(self._matches(as_list(queries), images, checked(MatchOptions, {"top_k": top_k}).top_k))
+        return list(self._matches(as_list(queries), images, checked(ReidentifierOptions, {"top_k": top_k}).top_k))
 
     def _vectors(self, images: Sequence[ImageSource]) -> Iterator[Tensor]:
         yield from progress(self.outputs(images), desc="Embedding", total=len(images), unit="image", delay=2)
@@ -98,7 +98,7 @@ class Reidentifier(Predictor):
                 pairs = zip(found, values, strict=True)
                 yield [Match(at, path_of(gallery[at]), value) for at, value in pairs if at != own][:top_k]
 
-    def write(self, files: FileList, output: Path, options: MatchOptions) -> None:
+    def write(self, files: FileList, output: Path, options: ReidentifierOptions) -> None:
         if options.gallery is None:
             if "top_k" in options.model_fields_set:
                 raise RecipeError("top_k counts matches, so it needs gallery=DIR.")

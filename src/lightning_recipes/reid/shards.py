@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_recipes.core import ranks
-from lightning_recipes.core.errors import RecipeError, first_line
+from lightning_recipes.core.errors import RecipeError, first_line, refuse_newer
 from lightning_recipes.core.files import replacing
 from lightning_recipes.reid.rowwise import group_of
 
@@ -135,11 +135,7 @@ def _opened(path: Path) -> Iterator[Any]:
             metadata = file.metadata() or {}
             if metadata.get("kind") != "head":
                 raise RecipeError(f"{path} is not part of a saved head.")
-            if int(metadata["format_version"]) > FORMAT_VERSION:
-                raise RecipeError(
-                    f"{path} has format version {metadata['format_version']}, and this release reads up to "
-                    f"{FORMAT_VERSION}. Upgrade lightning-recipes."
-                )
+            refuse_newer(path, int(metadata["format_version"]), FORMAT_VERSION)
             yield file
     except (SafetensorError, OSError, KeyError, ValueError) as error:
         raise RecipeError(f"{path} is cut off or damaged: {first_line(error)}") from None

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -16,8 +15,8 @@ from lightning_recipes.core.spec import InputSpec
 from lightning_recipes.core.task import Task
 from lightning_recipes.core.weights import Weights, load_weights
 from lightning_recipes.core.zoo import find_architecture
-from lightning_recipes.reid.config import MatchOptions, ReidConfig
-from lightning_recipes.reid.data import ReidDataModule, spec_for, whole_person
+from lightning_recipes.reid.config import ReidConfig, ReidentifierOptions
+from lightning_recipes.reid.data import ReidDataModule, ReidFacts, spec_for, take_inventory, whole_person
 from lightning_recipes.reid.metrics import METRICS
 from lightning_recipes.reid.module import ReidModule
 from lightning_recipes.reid.networks import Embedder, build_embedder, for_backbone
@@ -25,13 +24,12 @@ from lightning_recipes.reid.packing import is_distinctive, sets_to_pack
 from lightning_recipes.reid.pictures import pictures
 from lightning_recipes.reid.predictor import Reidentifier
 from lightning_recipes.reid.rowwise import require_row_wise
-from lightning_recipes.reid.splits import ReidFacts
 
 
 class Reid(Task[ReidConfig, ReidFacts]):
     config_type = ReidConfig
     facts_type = ReidFacts
-    predict_options_type = MatchOptions
+    predict_options_type = ReidentifierOptions
     directions = dict.fromkeys(METRICS, "max")
 
     def __init__(self, config: ReidConfig) -> None:
@@ -50,12 +48,18 @@ class Reid(Task[ReidConfig, ReidFacts]):
     def input_spec(self, saved: InputSpec | None) -> InputSpec:
         return spec_for(self.config.data, saved or whole_person(self.architecture.spec()))
 
-    def data(self, spec: InputSpec, splits: Collection[str], saved: ReidFacts | None, **more: Any) -> ReidDataModule:
+    def data(self, spec: InputSpec, splits: Collection[str], saved: ReidFacts | None) -> ReidDataModule:
         config = self.config
         if "train" in splits:
             self._check_training()
-        keys = config.data.model_dump() | more
-        return ReidDataModule(**keys, spec=spec, augment=config.augment, splits=splits, saved=saved, seed=config.seed)
+        return ReidDataModule(
+            **config.data.model_dump(),
+            spec=spec,
+            augment=config.augment,
+            splits=splits,
+            saved_split=self.saved_split(splits, saved),
+            seed=config.seed,
+        )
 
     def _check_training(self) -> None:
         config, passes = self.config, self.config.trainer.accumulate_grad_batches
@@ -76,16 +80,8 @@ class Reid(Task[ReidConfig, ReidFacts]):
             raise RecipeError(f"monitor={config.monitor} needs scoring.rerank=true.")
 
     def inventory(self, spec: InputSpec) -> Inventory:
-        found = Inventory()
-        wanted = ["train", *(["val"] if self.config.trainer.limit_val_batches != 0 else [])]
-        wanted += ["test"] if self.config.data.test_root or self.config.data.test_fraction else []
-        try:
-            found.images.update(self.data(spec, wanted, None, report=found.problems.append).images)
-        except RecipeError as error:
-            if not found.problems:
-                raise
-            found.problems.append(str(error))
-        return found
+        self._check_training()
+        return take_inventory(self.config.data, self.config.trainer.validates)
 
     def check_scorable(self, facts: ReidFacts) -> None:
         if self.config.model.features and not self._starts_from_embedder():

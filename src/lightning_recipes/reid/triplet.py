@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from lightning_recipes.reid.blocks import without_autocast
+from lightning_recipes.core.precision import without_autocast
 from lightning_recipes.reid.collectives import GlobalBatch
 
 
@@ -15,7 +15,7 @@ def batch_hard_triplet(features: Tensor, labels: Tensor, margin: float) -> Tenso
     """
     batch = GlobalBatch.of(labels)
     features, labels = batch.gather(features.float()), batch.gather(labels)
-    with without_autocast(features):
+    with without_autocast(features.device):
         lengths = features.square().sum(1)
         distances = (lengths[:, None] + lengths - 2 * features @ features.T).clamp_min(1e-12).sqrt()
     same = labels[:, None] == labels

@@ -1,10 +1,8 @@
 """The `check` command: read a whole data set as a recipe would, and list all that is wrong."""
 
-import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +10,7 @@ from lightning_recipes.config.compose import Recipe, load_recipe
 from lightning_recipes.config.overrides import Overrides
 from lightning_recipes.core.console import say
 from lightning_recipes.core.errors import some
-from lightning_recipes.core.listing import FileList, ImageList
+from lightning_recipes.core.listing import ImageList
 from lightning_recipes.core.scanning import decode_all
 from lightning_recipes.core.task import find_task
 
@@ -36,8 +34,7 @@ def check(recipe: Recipe | None = None, overrides: Overrides = None) -> Checkup:
     config = load_recipe(recipe, overrides)
     task = find_task(config.task)(config)
     inventory = task.inventory(task.initial_spec())
-    sets = {name: _as_list(images) for name, images in inventory.images.items()}
-    problems, marks = list(inventory.problems), {}
+    sets, problems, marks = inventory.images, list(inventory.problems), {}
     for name, images in sets.items():
         failures, marks[name] = decode_all(images, f"Reading {name}")
         problems += failures.values()
@@ -51,10 +48,6 @@ def check(recipe: Recipe | None = None, overrides: Overrides = None) -> Checkup:
     read = ", ".join(f"{count:,} {name}" for name, count in counts.items()) or "0"
     say(f"Found {f'{len(problems):,} problem(s)' if problems else 'no problems'} in {read} images.")
     return Checkup(problems, counts, balance)
-
-
-def _as_list(images: Sequence[Path] | ImageList) -> ImageList:
-    return images if isinstance(images, ImageList) else FileList(Path(), map(os.fspath, images))
 
 
 def _duplicates(sets: Mapping[str, ImageList], marks: Mapping[str, np.ndarray]) -> Iterator[str]:

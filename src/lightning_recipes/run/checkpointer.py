@@ -84,6 +84,17 @@ class Checkpointer(pl.Callback):
             with replacing(self.folder / name) as draft:
                 shutil.copyfile(newest, draft)
         newest.replace(self.folder / "last.ckpt")
+        self._tidy()
+
+    def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
+        ranks.once(self._tidy)
+
+    def on_exception(self, trainer: pl.Trainer, module: Any, exception: BaseException) -> None:
+        if trainer.is_global_zero:
+            self._tidy()
+
+    def _tidy(self) -> None:
+        """Remove what no checkpoint uses. After a failed save, it may be what keeps the disk full."""
         for leftover in self.folder.glob(f".*{PARTIAL}"):
             leftover.unlink()
         if folders := list(self.folder.glob("shards-*")):

@@ -16,7 +16,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from lightning_recipes import __version__
-from lightning_recipes.core.errors import RecipeError
+from lightning_recipes.core.errors import RecipeError, refuse_newer
 from lightning_recipes.core.files import absolute, read_text, write_text
 from lightning_recipes.core.schema import RecipeConfig
 
@@ -96,8 +96,7 @@ class Run:
         path = self.dir / "result.json"
         try:
             content = json.loads(read_text(path))
-            if content["format_version"] > FORMAT_VERSION:
-                raise RecipeError(f"{path} has a newer format than this release reads. Upgrade lightning-recipes.")
+            refuse_newer(path, content["format_version"], FORMAT_VERSION)
             return Result.model_validate(content)
         except (ValidationError, ValueError, KeyError, TypeError):
             raise RecipeError(f"{path} is damaged, or is not a run's result.") from None

@@ -15,33 +15,21 @@ from lightning_recipes.core.errors import Interrupted, RecipeError, first_line
 from lightning_recipes.core.module import Records, TaskModule
 from lightning_recipes.core.pictures import Picture
 from lightning_recipes.core.probing import count_flops
-from lightning_recipes.core.sampling import seed_generators
+from lightning_recipes.core.sampling import limited, seed_generators
 from lightning_recipes.core.schema import RecipeConfig
+from lightning_recipes.core.spec import InputSpec
 from lightning_recipes.core.task import Task, find_task
 from lightning_recipes.reporting.pictures import draw_pictures
 from lightning_recipes.run.checkpointer import Checkpointer
 from lightning_recipes.run.failures import explained
-from lightning_recipes.run.folder import (
-    Result,
-    Run,
-    full_name,
-    new_folder,
-    refuse_used_folder,
-    versions,
-    write_config,
-)
+from lightning_recipes.run.folder import Result, Run, full_name, new_folder, refuse_used_folder, versions, write_config
 from lightning_recipes.run.guard import Guard
 from lightning_recipes.run.hardware import Hardware
 from lightning_recipes.run.keeper import Keeper
 from lightning_recipes.run.lock import locked
 from lightning_recipes.run.logs import MetricsTable, outside_loggers, tensorboard_logger
 from lightning_recipes.run.progress import Progress
-from lightning_recipes.run.trainer import (
-    build_parts,
-    build_trainer,
-    fit_arguments,
-    limited_steps,
-)
+from lightning_recipes.run.trainer import build_parts, build_trainer, fit_arguments
 
 
 class Job:
@@ -75,24 +63,32 @@ class Job:
         """Whether the run ended, and has not been given another length."""
         if not (self.resumed and self.description.complete):
             return False
-        then, now = self.description.config["trainer"], self.config.trainer
-        return (then["max_epochs"], then["max_steps"]) == (now.max_epochs, now.max_steps)
+        then, now = self.description.config, self.config
+        if any(then["trainer"][key] != getattr(now.trainer, key) for key in ("max_epochs", "max_steps")):
+            return False
+        if then["data"]["root"] != now.data.root:  # Or its scores would pass for those of other data.
+            self._index_data(self.description.spec)
+        return True
 
-    def build(self) -> None:
+    def _index_data(self, spec: InputSpec) -> None:
         config, task = self.config, self.task
-        seed_generators(config.seed)
         saved = task.facts_type.model_validate(self.description.facts) if self.resumed else None
-        spec = self.description.spec if self.resumed else task.initial_spec()
-        splits = ["train"] if config.trainer.limit_val_batches == 0 else ["train", "val"]
+        splits = ["train", "val"] if config.trainer.validates else ["train"]
         self.data = ranks.once(lambda: task.data(spec, splits, saved))
-        facts = self.data.facts
-        if saved and saved.fingerprint != facts.fingerprint:
+        if saved and saved.fingerprint != self.data.facts.fingerprint:
             raise RecipeError(
                 f"The training data in {config.data.root} is not what this run started with. Restore it, or "
                 f"start a new run from these weights with init_from={self.folder}."
             )
+
+    def build(self) -> None:
+        config, task = self.config, self.task
+        seed_generators(config.seed)
+        spec = self.description.spec if self.resumed else task.initial_spec()
+        self._index_data(spec)
+        facts = self.data.facts
         self.monitor = full_name(config.monitor, [samples.name for samples in self.data.scored_sets["val"]])
-        self.steps_per_epoch = limited_steps(config.trainer, self.data.steps_per_epoch())
+        self.steps_per_epoch = limited(self.data.steps_per_epoch(), config.trainer.limit_train_batches)
         self.total_steps = config.trainer.max_steps or self.steps_per_epoch * (config.trainer.max_epochs or 0)
         if self.resumed and self.total_steps <= self.description.step:
             raise RecipeError(
@@ -159,7 +155,8 @@ class Job:
         ranks.once(begin)
         return self.folder
 
-    def fit(self) -> None:
+    def fit(self) -> str | None:
+        """Returns the name of any signal that came too late to stop it."""
         try:
             with explained():
                 last = self._file("last") if self.resumed else None
@@ -175,6 +172,7 @@ class Job:
             raise
         self.best_records = self.keeper.best_records
         say(f"Trained at {self.progress.summary()}.")
+        return next(filter(None, ranks.gather(self.keeper.stop_reason)), None)
 
     def _assemble_trainer(self) -> None:
         config, folder, step = self.config, self.folder, self.description.step

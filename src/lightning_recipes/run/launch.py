@@ -24,10 +24,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from lightning_recipes.core.data import usable_cores
 from lightning_recipes.core.errors import RecipeError
 from lightning_recipes.core.ranks import PATIENCE
 from lightning_recipes.core.targets import searched_folders
+from lightning_recipes.core.workers import usable_cores
 from lightning_recipes.run.hardware import Hardware, started_as_rank
 from lightning_recipes.run.process import STOP_SIGNALS, handling, keep_freed_memory
 
@@ -43,6 +43,8 @@ def on_every_rank(hardware: Hardware, work: Callable[..., T], *arguments: Any) -
     if not started_as_rank():
         return _supervise(hardware, work, arguments)
     if not dist.is_initialized():
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            threading.Thread(target=_stop_with_torchrun, args=(os.getppid(),), daemon=True).start()
         if hardware.accelerator == "cuda":
             torch.cuda.set_device(hardware.devices[int(os.environ["LOCAL_RANK"])])
         dist.init_process_group("nccl" if hardware.accelerator == "cuda" else "gloo", timeout=PATIENCE)
@@ -134,6 +136,15 @@ def _die_with_parent() -> None:
     """The parent holds the other end of our standard input and never writes to it."""
     os.read(0, 1)
     os.killpg(0, signal.SIGKILL)
+
+
+def _stop_with_torchrun(agent: int) -> None:
+    """torchrun leaves its ranks running when it is killed. They get the time to save that it would have given."""
+    while os.getppid() == agent:
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(30)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _be_a_rank(folder: Path) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import lmdb
 import numpy as np
@@ -19,13 +19,13 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_recipes.config.overrides import Overrides, as_mapping, nest, parse
 from lightning_recipes.core.caffe2 import write_record
 from lightning_recipes.core.console import progress, say, warn
-from lightning_recipes.core.data import usable_cores
 from lightning_recipes.core.errors import RecipeError, some
 from lightning_recipes.core.files import PARTIAL, absolute
 from lightning_recipes.core.images import encoded_bytes, read_image
 from lightning_recipes.core.packs import PackSet, record_key, write_manifest
 from lightning_recipes.core.section import Section, checked
 from lightning_recipes.core.task import find_task, own_tasks
+from lightning_recipes.core.workers import unchanged, usable_cores
 from lightning_recipes.run.lock import locked
 from lightning_recipes.run.process import quiet_lightning
 
@@ -163,10 +163,6 @@ def _estimate(found: PackSet, options: PackOptions) -> int:
     return 3 * _PAGE + int(count * (each + len(found.images.name(0)) + 40))
 
 
-def _as_it_is(records: Any) -> Any:
-    return records
-
-
 def _write_set(folder: Path, found: PackSet, options: PackOptions) -> None:
     count, problems = len(found.images), []
     kept: list[int] = []
@@ -177,7 +173,7 @@ def _write_set(folder: Path, found: PackSet, options: PackOptions) -> None:
         lmdb.open(os.fsencode(folder), lock=False, sync=False) as database,
         progress(total=count, desc=f"Packing {folder.name}", unit="image") as bar,
     ):
-        loader = DataLoader(_Records(found, options), None, sampler=chunks, num_workers=workers, collate_fn=_as_it_is)
+        loader = DataLoader(_Records(found, options), None, sampler=chunks, num_workers=workers, collate_fn=unchanged)
         for indices, records in zip(chunks, loader, strict=True):
             used = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
             if (needed := used + 2 * sum(map(len, records)) + 2**22) > database.info()["map_size"]:

@@ -23,7 +23,7 @@ from lightning_recipes.core.errors import Interrupted, RecipeError, first_line
 from lightning_recipes.core.files import absolute, write_csv, write_text
 from lightning_recipes.core.schema import RecipeConfig
 from lightning_recipes.core.task import find_task
-from lightning_recipes.run.folder import format_score, new_folder
+from lightning_recipes.run.folder import Run, format_score, new_folder
 from lightning_recipes.run.training import train
 
 # Hydra only enumerates and launches. It leaves the folder, the logging and the composing to us.
@@ -148,14 +148,9 @@ def _job(given: Any) -> float:
     say(f"\nJob {folder.name}: {' '.join(f'{key}={text}' for key, text in shown.items())}")
     try:
         trust = values.pop("trust", "") == "true"
-        result = train(None, values | {"run_dir": folder}, resume="auto", trust=trust).result
-        outcome |= {
-            "status": result.status,
-            "monitor": result.monitor,
-            "score": result.metrics.get(result.monitor),
-        }
+        outcome |= _outcome_of(train(None, values | {"run_dir": folder}, resume="auto", trust=trust))
     except Interrupted as error:
-        outcome["status"] = "interrupted"
+        outcome |= _outcome_of(Run(folder))
         raise _Stop(str(error)) from None
     except Exception as error:
         outcome["error"] = first_line(error)
@@ -164,6 +159,12 @@ def _job(given: Any) -> float:
         write_text(folder / _JOB_FILE, json.dumps(outcome, indent=2))
     worst = math.inf if "minimize" in str(job.sweeper.get("direction")) else -math.inf
     return worst if outcome["score"] is None else outcome["score"]
+
+
+def _outcome_of(run: Run) -> dict[str, Any]:
+    result = run.result
+    score = result.metrics.get(result.monitor) if result.status == "finished" else None
+    return {"status": result.status, "monitor": result.monitor, "score": score}
 
 
 def _print_table(folder: Path, start: str) -> list[dict[str, Any]]:

@@ -54,14 +54,6 @@ def check_trainer(config: TrainerConfig, hardware: Hardware) -> None:
         raise RecipeError("trainer.sync_batchnorm needs CUDA GPUs: PyTorch has none for CPU processes.")
 
 
-def limited_steps(config: TrainerConfig, steps_per_epoch: int) -> int:
-    """The steps in an epoch under `limit_train_batches`."""
-    limit = config.limit_train_batches
-    if isinstance(limit, float):
-        limit = max(1, int(steps_per_epoch * limit))
-    return min(steps_per_epoch, limit or steps_per_epoch)
-
-
 def fit_arguments(config: RecipeConfig, steps_per_epoch: int, folder: Path) -> dict[str, Any]:
     """Our intervals count optimizer steps and Lightning's count passes, so they are converted here."""
     trainer, passes = config.trainer, config.trainer.accumulate_grad_batches

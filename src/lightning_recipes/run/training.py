@@ -11,21 +11,16 @@ from lightning_recipes.config.overrides import Overrides, as_mapping
 from lightning_recipes.config.trust import require_trusted_network
 from lightning_recipes.core.console import say, transcript
 from lightning_recipes.core.data import per_device_batch
-from lightning_recipes.core.errors import RecipeError
+from lightning_recipes.core.errors import Interrupted, RecipeError
 from lightning_recipes.core.optimizers import check_optimizer
 from lightning_recipes.core.schema import RecipeConfig
 from lightning_recipes.run.failures import explained
-from lightning_recipes.run.folder import (
-    Run,
-)
+from lightning_recipes.run.folder import Run
 from lightning_recipes.run.hardware import Hardware, choose_hardware
 from lightning_recipes.run.job import Job
 from lightning_recipes.run.launch import on_every_rank
 from lightning_recipes.run.process import quiet_lightning
-from lightning_recipes.run.trainer import (
-    check_trainer,
-    part_classes,
-)
+from lightning_recipes.run.trainer import check_trainer, part_classes
 
 
 def train(
@@ -70,5 +65,8 @@ def _run(config: RecipeConfig, hardware: Hardware) -> Run:
             job.build()
         folder = job.open_folder(opening)
         with transcript(folder / "train.log"):
-            job.fit()
-            return job.close()
+            stopped_by = job.fit()
+            run = job.close()
+    if stopped_by:  # Or a sweep, or the caller's loop, would go on to its next run.
+        raise Interrupted(f"Stopped by {stopped_by}. The run had reached its end, and is finished.")
+    return run

@@ -18,10 +18,10 @@ import numpy as np
 import torch
 
 from lightning_recipes.core.console import progress
-from lightning_recipes.core.data import usable_cores
 from lightning_recipes.core.errors import RecipeError
 from lightning_recipes.core.files import cache_folder, replacing
-from lightning_recipes.super_resolution.pixels import flattened, read_picture
+from lightning_recipes.core.workers import usable_cores
+from lightning_recipes.super_resolution.pixels import flattened, read_bitmap
 from lightning_recipes.super_resolution.resize import downscale
 
 FORMAT_VERSION = 1
@@ -85,7 +85,7 @@ def _entry(image: CachedImage) -> np.memmap:
         # By its size alone, since each node may have its own copy of the data, with its own times.
         raise RecipeError(f"{image.source} changed while it was in use. Start again.")
     else:
-        pixels = flattened(read_picture(image.source).pixels, image.channels)
+        pixels = flattened(read_bitmap(image.source).pixels, image.channels)
     _store(image, pixels)
     return np.load(image.file, mmap_mode="r")
 

@@ -1,6 +1,5 @@
 """The super-resolution DataModule."""
 
-import hashlib
 import os
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -8,21 +7,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_recipes.core.data import Samples, TaskDataModule
+from lightning_recipes.core.data import Facts, Inventory, Samples, TaskDataModule
 from lightning_recipes.core.demos import resolve_demo
-from lightning_recipes.core.errors import RecipeError
+from lightning_recipes.core.findings import Findings
+from lightning_recipes.core.listing import ImageList
+from lightning_recipes.core.provenance import SavedSplit
+from lightning_recipes.core.scanning import content_marks
 from lightning_recipes.core.section import checked
 from lightning_recipes.core.spec import InputSpec
 from lightning_recipes.super_resolution.cache import CachedImage, fill_cache
 from lightning_recipes.super_resolution.config import AugmentConfig, SuperResolutionDataConfig
 from lightning_recipes.super_resolution.demo import write_shapes
-from lightning_recipes.super_resolution.layouts import Pair
-from lightning_recipes.super_resolution.splits import Index, SuperResolutionFacts, signatures, signed
+from lightning_recipes.super_resolution.layouts import PairedImages
+from lightning_recipes.super_resolution.sizes import usable
+from lightning_recipes.super_resolution.splits import SuperResolutionSplits
 
 STEPS_PER_EPOCH = 1000
 """Patches never run out, so an epoch is a convention: that of EDSR's and RCAN's authors."""
 
 _MOST_LISTED = 200
+
+
+class SuperResolutionFacts(Facts):
+    scale: int
+    bits: int = 8
+    """The greatest depth among the training images."""
 
 
 def spec_for(channels: int) -> InputSpec:
@@ -31,20 +40,14 @@ def spec_for(channels: int) -> InputSpec:
     return InputSpec.model_validate({"size": None, "channels": channels, **plain})
 
 
-def data_config(values: Mapping[str, Any]) -> SuperResolutionDataConfig:
-    config = checked(SuperResolutionDataConfig, values, "data.")
-    config.root = resolve_demo(config.root, {"shapes": write_shapes})
-    return config
-
-
 class WholeImages(Samples):
-    def __init__(self, name: str, pairs: list[Pair], config: SuperResolutionDataConfig) -> None:
+    def __init__(self, name: str, found: PairedImages, config: SuperResolutionDataConfig) -> None:
         super().__init__(name)
-        self.scale, self.is_paired = config.scale, pairs[0].low is not None
+        self.scale, self.is_paired = config.scale, found.inputs is not None
         self.images = []
-        for pair in pairs:
-            high = CachedImage.of(pair.high, config.channels)
-            low = CachedImage.of(pair.low, config.channels) if pair.low else high._replace(shrink=config.scale)
+        for file, partner in found.pairs():
+            high = CachedImage.of(file, config.channels)
+            low = CachedImage.of(partner, config.channels) if partner else high._replace(shrink=config.scale)
             self.images.append((low, high))
 
     def __len__(self) -> int:
@@ -61,8 +64,8 @@ class WholeImages(Samples):
 
 
 class Patches(WholeImages):
-    def __init__(self, pairs: list[Pair], config: SuperResolutionDataConfig, augment: AugmentConfig) -> None:
-        super().__init__("train", pairs, config)
+    def __init__(self, found: PairedImages, config: SuperResolutionDataConfig, augment: AugmentConfig) -> None:
+        super().__init__("train", found, config)
         self.size, self.augment = config.patch_size, augment
         self.bits = 8
 
@@ -98,7 +101,7 @@ class SuperResolutionDataModule(TaskDataModule):
         splits: The splits to read.
         seed: Sets the order of the images, and where and how their patches are cut.
         border: What scoring will leave out at each edge, where that is not the scale.
-        saved: The `facts` of an earlier run, whose held-out images are then kept to.
+        saved_split: A run's `facts.split`, to keep to the very images that it held out.
         **data: The other `data.*` keys of a recipe, such as `scale`, `patch_size` and `batch_size`.
     """
 
@@ -113,44 +116,40 @@ class SuperResolutionDataModule(TaskDataModule):
         splits: Collection[str] = ("train", "val"),
         seed: int = 0,
         border: int | None = None,
-        saved: SuperResolutionFacts | None = None,
+        saved_split: SavedSplit | None = None,
         **data: Any,
     ) -> None:
-        config = data_config({"root": root, **data})
+        config = _data_config({"root": root, **data})
         super().__init__(config, seed)
-        index = Index(config, splits, saved, border)
-        small = "Lower data.patch_size, or leave small images out with data.skip_small=true."
-        _refuse(index.problems + index.unreadable, small if index.too_small and not config.skip_small else "")
-        self.facts = SuperResolutionFacts(scale=config.scale)
+        source = SuperResolutionSplits(config, saved_split)
+        sets = usable(source.read(splits), config, border, source.findings)
+        source.findings.settle(shown=_MOST_LISTED)
+        self.facts, self._origin = SuperResolutionFacts(scale=config.scale), source.origin()
         self.sets: list[WholeImages] = []
-        for name, pairs in sorted(index.sets.items(), key=lambda item: item[0] != "train"):
+        for name, found in sets.items():
             if name == "train":
-                samples = self.train_set = Patches(pairs, config, checked(AugmentConfig, augment, "augment."))
-                self.sets.append(samples)
+                self.train_set = Patches(found, config, checked(AugmentConfig, augment, "augment."))
+                self.sets.append(self.train_set)
             else:
-                self.sets.append(WholeImages(name, pairs, config))
-                self.scored_sets[name.partition("/")[0]].append(self.sets[-1])
+                self.sets.append(WholeImages(name, found, config))
+                self.add_scored(self.sets[-1])
         depths, problems = fill_cache([images for samples in self.sets for images in samples.images])
-        _refuse(problems)
+        Findings(problems).settle(shown=_MOST_LISTED)
         if isinstance(self.train_set, Patches):
+            train = sets.pop("train")
             self.train_set.bits = self.facts.bits = max(depths[: len(self.train_set)])
-            self._remember(index)
-
-    def _remember(self, index: Index) -> None:
-        facts, pairs = self.facts, index.sets["train"]
-        facts.trained_on = index.trained_on
-        facts.held_out = {split: signed(held) for split, held in index.held_out.items()}
-        inputs = signatures(pair.low for pair in pairs if pair.low)
-        facts.fingerprint = hashlib.sha256("".join(facts.trained_on + inputs).encode()).hexdigest()[:16]
+            split = self.facts.split = source.record(train)
+            inputs = content_marks(train.inputs) if train.inputs else np.zeros(0)
+            self.facts.fingerprint = split.fingerprint(train.images, inputs, saved_split)
+            for name, found in sets.items():
+                split.trained.warn_of(name, found.images)
 
     def summary(self) -> str:
-        held = dict.fromkeys(self.facts.held_out, " (held out)")
         sets = ", ".join(
-            f"{len(samples):,} {samples.name} {'pairs' if samples.is_paired else 'images'}{held.get(samples.name, '')}"
-            for samples in self.sets
+            f"{len(samples):,} {samples.name} {'pairs' if samples.is_paired else 'images'}" for samples in self.sets
         )
         made = "" if all(samples.is_paired for samples in self.sets) else "; bicubic makes the images' inputs"
-        return f"{sets} at ×{self.config.scale}{made}"
+        return f"{sets} at ×{self.config.scale}{self._origin}{made}"
 
     def epoch_size(self) -> int:
         return STEPS_PER_EPOCH * self.config.batch_size
@@ -164,10 +163,17 @@ class SuperResolutionDataModule(TaskDataModule):
         return 1
 
 
-def _refuse(problems: list[str], fix: str = "") -> None:
-    if not problems:
-        return
-    lines = [f"The data has {len(problems):,} problem(s):", *(f"  {line}" for line in problems[:_MOST_LISTED])]
-    if len(problems) > _MOST_LISTED:
-        lines.append("The `check` command lists the rest.")
-    raise RecipeError("\n".join([*lines, fix]).rstrip())
+def take_inventory(config: SuperResolutionDataConfig, validates: bool, border: int | None) -> Inventory:
+    source = SuperResolutionSplits(_data_config(config.model_dump()))
+    sets, images = source.read_all(validates), dict[str, ImageList]()
+    usable(sets, config, border, source.findings)
+    for name, found in sets.items():
+        images[name] = found.images
+        images |= {f"{name}/inputs": found.inputs} if found.inputs else {}
+    return Inventory(images, source.findings.lines())
+
+
+def _data_config(values: Mapping[str, Any]) -> SuperResolutionDataConfig:
+    config = checked(SuperResolutionDataConfig, values, "data.")
+    config.root = resolve_demo(config.root, {"shapes": write_shapes})
+    return config

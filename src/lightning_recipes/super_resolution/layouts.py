@@ -2,15 +2,20 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from lightning_recipes.core.errors import RecipeError, some
-from lightning_recipes.core.listing import image_files, subfolders
+from lightning_recipes.core.findings import Findings
+from lightning_recipes.core.listing import FileList, image_files, split_named, subfolders
 
 UNSPLIT = ""
 
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _HIGH = re.compile(r"(?P<prefix>(.*_)?)(hr|hq|gt|gtmod\d+)", re.IGNORECASE)
 _LOW = re.compile(r"(?P<prefix>(.*_)?)(lr|lq)(?P<bicubic>_?bic(ubic)?)?(_?x(?P<scale>\d))?", re.IGNORECASE)
 # Words by which other layouts tell inputs from targets, anywhere in a path.
@@ -18,12 +23,19 @@ _LOW_WORD = re.compile(r"(?<![a-z])(lr|lq|low(_?res)?|inputs?)(?![a-z])", re.IGN
 _HIGH_WORD = re.compile(r"(?<![a-z])(hr|hq|gt|high(_?res)?|targets?)(?![a-z])", re.IGNORECASE)
 
 
-class Pair(NamedTuple):
-    name: str
-    """The high-resolution file's path within its set."""
-    high: Path
-    low: Path | None
-    """None where bicubic makes the input."""
+@dataclass(frozen=True)
+class PairedImages:
+    images: FileList
+    """The high-resolution ones."""
+    inputs: FileList | None
+    """Their partners, or None where bicubic makes them."""
+
+    def subset(self, keep: np.ndarray) -> "PairedImages":
+        kept = np.flatnonzero(keep)
+        return PairedImages(self.images.subset(kept), self.inputs and self.inputs.subset(kept))
+
+    def pairs(self) -> Iterator[tuple[Path, Path | None]]:
+        return zip(self.images, self.inputs or repeat(None), strict=False)
 
 
 class Place(NamedTuple):
@@ -34,17 +46,17 @@ class Place(NamedTuple):
     """The subfolder of high-resolution images, unless the folder is nothing but those."""
 
 
-def find_places(root: Path) -> dict[str, Place]:
+def find_places(root: Path, findings: Findings) -> dict[str, Place]:
     """A data set's parts by split, or its one part as `UNSPLIT`."""
-    folders = {_SPLITS[name.lower()]: root / name for name in subfolders(root) if name.lower() in _SPLITS}
-    if folders:
-        return {split: _only(_places_within(folder), split) for split, folder in folders.items()}
-    return _places_within(root)
-
-
-def find_place(root: Path, split: str) -> Place:
-    """The set in a folder that was named for one split."""
-    return _only(find_places(root), split)
+    folders: dict[str, Path] = {}
+    others = [root / name for name in subfolders(root) if not split_named(name)]
+    for name in subfolders(root):
+        if (split := split_named(name)) and (first := folders.setdefault(split, root / name)).name != name:
+            raise RecipeError(f"{root} has two {split} folders, {first.name} and {name}. Merge or rename them.")
+    if not folders:
+        return _places_within(root)
+    findings.oddities += [f"{other} is in no split, and is left out." for other in others if any(image_files(other))]
+    return {split: _only(_places_within(folder), split) for split, folder in folders.items()}
 
 
 def _only(places: dict[str, Place], split: str) -> Place:
@@ -60,7 +72,7 @@ def _places_within(folder: Path) -> dict[str, Place]:
     for name in inner:
         if match := _HIGH.fullmatch(name):
             # DIV2K_valid_HR names its split.
-            split = _SPLITS.get(match["prefix"].lower()[:-1].rpartition("_")[2], UNSPLIT)
+            split = split_named(match["prefix"][:-1].rpartition("_")[2]) or UNSPLIT
             # With no inputs beside it, mustang_gt is one album among others.
             is_album = match["prefix"] and not split and not any(map(_LOW_WORD.search, inner))
             if not (is_album and not all(map(_HIGH.fullmatch, inner))):
@@ -112,8 +124,8 @@ def _low_folder(place: Place, scale: int) -> Path | None:
     return fitting[0] if fitting else None
 
 
-def read_pairs(place: Place, scale: int) -> tuple[list[Pair], list[str]]:
-    """A set's pairs in order of name, and a line for each file that lacks a partner."""
+def read_pairs(place: Place, scale: int, findings: Findings) -> PairedImages:
+    """A set's pairs in order of name. Each file that lacks a partner is listed."""
     high = _unwrapped(place.folder / place.high) if place.high else place.folder
     names = list(image_files(high))
     if not names:
@@ -132,15 +144,18 @@ def read_pairs(place: Place, scale: int) -> tuple[list[Pair], list[str]]:
         )
     low = _low_folder(place, scale)
     if low is None:
-        return [Pair(name, high / name, None) for name in names], []
-    return _match(high, names, low, scale)
+        return PairedImages(FileList(high, names), None)
+    partners = _partners(high, names, low, scale, findings.errors)
+    if not partners:
+        raise RecipeError(f"No image in {high} has a partner in {low}. Partners have the same name.")
+    return PairedImages(FileList(high, partners), FileList(low, partners.values()))
 
 
-def _match(high: Path, names: list[str], low: Path, scale: int) -> tuple[list[Pair], list[str]]:
+def _partners(high: Path, names: list[str], low: Path, scale: int, problems: list[str]) -> dict[str, str]:
     by_stem: dict[str, list[str]] = defaultdict(list)
     for name in image_files(low):
         by_stem[name.rpartition(".")[0]].append(name)
-    pairs, problems, spare = [], [], dict(by_stem)
+    partners, spare = {}, dict(by_stem)
     for name in names:
         stem = name.rpartition(".")[0]
         spellings = (f"{stem}x{scale}", f"{stem}_x{scale}", stem)
@@ -153,7 +168,8 @@ def _match(high: Path, names: list[str], low: Path, scale: int) -> tuple[list[Pa
         if len(files) > 1:
             problems.append(f"{high / name} has several partners in {low}: {some(files)}.")
         else:
-            pairs.append(Pair(name, high / name, low / files[0]))
+            partners[name] = files[0]
     # One folder may hold the inputs of every scale.
     alone = [files[0] for stem, files in spare.items() if not re.search(rf"x(?!{scale})[2348]$", stem)]
-    return pairs, problems + [f"{low / name} has no partner in {high}." for name in alone]
+    problems += [f"{low / name} has no partner in {high}." for name in alone]
+    return partners

@@ -29,7 +29,7 @@ _SAVING: dict[str, dict[str, Any]] = {
 }
 
 
-class Picture(NamedTuple):
+class Bitmap(NamedTuple):
     pixels: np.ndarray
     """Upright H×W×C, uint8 or uint16. C is 1 (grey) or 3 (RGB), and one more where there is alpha."""
     profile: bytes | None = None
@@ -58,17 +58,17 @@ def _upright(pixels: np.ndarray, tag: int) -> np.ndarray:
     return np.atleast_3d(pixels)[::down, ::across].copy()
 
 
-def read_picture(source: ImageSource) -> Picture:
+def read_bitmap(source: ImageSource) -> Bitmap:
     """Read a path, encoded bytes, a PIL image, an H×W or H×W×C array, or a C×H×W tensor."""
     if isinstance(source, Image.Image):
         return _from_pillow(source)
     if not isinstance(source, str | os.PathLike | bytes):
-        return Picture(_from_array(source))
+        return Bitmap(_from_array(source))
     file = source if isinstance(source, bytes) else Path(source).expanduser()
     with opened(file) as image:
         if not _is_cut_by_pillow(image):
             return _from_pillow(image)
-        return Picture(_decode_deep(image, encoded_bytes(file)), _profile(image))
+        return Bitmap(_decode_deep(image, encoded_bytes(file)), _profile(image))
 
 
 def _profile(image: Image.Image) -> bytes | None:
@@ -98,16 +98,16 @@ def _decode_deep(image: Any, encoded: bytes) -> np.ndarray:
     return _upright(pixels, _header_orientation(image))
 
 
-def _from_pillow(image: Image.Image) -> Picture:
+def _from_pillow(image: Image.Image) -> Bitmap:
     if image.mode == "F":
-        return Picture(np.atleast_3d(np.array(as_shown(image, 1))))
+        return Bitmap(np.atleast_3d(np.array(as_shown(image, 1))))
     image.load()
     if image.mode.startswith("I"):
         pixels = np.asarray(image).clip(0, 65535).astype(np.uint16)
     else:
         mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
         pixels = np.asarray(image.convert(mode + "A" * image.has_transparency_data))
-    return Picture(_upright(pixels, orientation(image)), _profile(image))
+    return Bitmap(_upright(pixels, orientation(image)), _profile(image))
 
 
 def _from_array(source: Any) -> np.ndarray:
@@ -150,8 +150,8 @@ def check_writable(pixels: np.ndarray, target: Path) -> None:
         raise RecipeError(f"{target} cannot hold the transparency of its input. Name a .png, .tif or .webp file.")
 
 
-def write_picture(picture: Picture, target: Path) -> None:
-    (pixels, profile), suffix = picture, target.suffix.lower()
+def write_bitmap(bitmap: Bitmap, target: Path) -> None:
+    (pixels, profile), suffix = bitmap, target.suffix.lower()
     check_writable(pixels, target)
     with replacing(target) as draft:
         try:

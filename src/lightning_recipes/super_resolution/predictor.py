@@ -23,12 +23,12 @@ from lightning_recipes.core.spec import InputSpec
 from lightning_recipes.super_resolution.config import UpscaleConfig
 from lightning_recipes.super_resolution.metrics import as_floats, rounded
 from lightning_recipes.super_resolution.pixels import (
-    Picture,
+    Bitmap,
     check_writable,
-    read_picture,
+    read_bitmap,
     to_pillow,
     upright_size,
-    write_picture,
+    write_bitmap,
 )
 from lightning_recipes.super_resolution.resize import Bicubic
 from lightning_recipes.super_resolution.tiling import Tiling
@@ -50,7 +50,7 @@ class Upscaled:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """In the format that the suffix names. One that would lose the depth or the alpha is refused."""
-        write_picture(Picture(self.pixels, self.profile), absolute(path))
+        write_bitmap(Bitmap(self.pixels, self.profile), absolute(path))
 
 
 class Upscaler(Predictor):
@@ -68,15 +68,13 @@ class Upscaler(Predictor):
         return OnnxForm("upscaled", {"scale": self.scale})
 
     def predict(self, images: ImageSource | Iterable[ImageSource]) -> list[Upscaled]:
-        return [self._upscaled(read_picture(image), path_of(image)) for image in as_list(images)]
+        return [self._upscaled(read_bitmap(image), path_of(image)) for image in as_list(images)]
 
-    def _upscaled(
-        self, picture: Picture, path: Path | None, on_tile: Callable[[int], object] | None = None
-    ) -> Upscaled:
-        images = torch.from_numpy(picture.pixels).permute(2, 0, 1)[None]
+    def _upscaled(self, bitmap: Bitmap, path: Path | None, on_tile: Callable[[int], object] | None = None) -> Upscaled:
+        images = torch.from_numpy(bitmap.pixels).permute(2, 0, 1)[None]
         with torch.no_grad(), full_precision(self.device):
             output = self.tiling.upscale(self._any_channels, images, images.dtype, on_tile)
-        return Upscaled(path, output[0].permute(1, 2, 0).numpy(), picture.profile)
+        return Upscaled(path, output[0].permute(1, 2, 0).numpy(), bitmap.profile)
 
     def _any_channels(self, tile: Tensor) -> Tensor:
         tile = as_floats(tile.to(self.device))
@@ -96,9 +94,9 @@ class Upscaler(Predictor):
         total = sum(height * width for height, width in map(upright_size, files))
         with progress(desc="Upscaling", total=total, unit="px", unit_scale=True) as bar:
             for path, target in zip(files, targets, strict=True):
-                picture = read_picture(path)
-                check_writable(picture.pixels, target)
-                self._upscaled(picture, path, bar.update).save(target)
+                bitmap = read_bitmap(path)
+                check_writable(bitmap.pixels, target)
+                self._upscaled(bitmap, path, bar.update).save(target)
 
 
 def _targets(files: FileList, output: Path) -> list[Path]:

@@ -1,11 +1,11 @@
 """MATLAB's bicubic `imresize` at whole scales. It made the benchmarks, and other libraries' bicubics differ."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from lightning_recipes.core.precision import without_autocast
 
 
 def _cubic(distance: np.ndarray) -> np.ndarray:
@@ -35,9 +35,7 @@ def _shrink_rows(pixels: np.ndarray, scale: int) -> np.ndarray:
 
 def exact_convolution(images: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """In the weight's precision, also under autocast: bf16 has too few digits for a pixel's value."""
-    device = images.device.type
-    mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if mixed else nullcontext():
+    with without_autocast(images.device):
         return functional.conv2d(images.to(weight.dtype), weight, bias)
 
 

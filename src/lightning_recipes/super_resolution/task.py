@@ -2,26 +2,27 @@
 
 import inspect
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 from torch import Tensor, nn
 
 from lightning_recipes.core.console import say, warn
 from lightning_recipes.core.data import Inventory
 from lightning_recipes.core.errors import RecipeError
-from lightning_recipes.core.listing import existing_folder
 from lightning_recipes.core.pictures import Picture
 from lightning_recipes.core.spec import InputSpec
 from lightning_recipes.core.task import Task
 from lightning_recipes.core.weights import Weights, load_weights
 from lightning_recipes.super_resolution.config import SuperResolutionConfig
-from lightning_recipes.super_resolution.data import SuperResolutionDataModule, data_config, spec_for
-from lightning_recipes.super_resolution.layouts import find_places
+from lightning_recipes.super_resolution.data import (
+    SuperResolutionDataModule,
+    SuperResolutionFacts,
+    spec_for,
+    take_inventory,
+)
 from lightning_recipes.super_resolution.module import SuperResolutionModule
 from lightning_recipes.super_resolution.networks import build_network, find_network
 from lightning_recipes.super_resolution.pictures import pictures
 from lightning_recipes.super_resolution.predictor import Upscaler
-from lightning_recipes.super_resolution.splits import Index, SuperResolutionFacts
 
 
 class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
@@ -54,21 +55,11 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
             splits=splits,
             seed=config.seed,
             border=config.scoring.border,
-            saved=saved,
+            saved_split=self.saved_split(splits, saved),
         )
 
     def inventory(self, spec: InputSpec) -> Inventory:
-        data = data_config(self.config.data.model_dump())
-        splits = ["train"] if self.config.trainer.limit_val_batches == 0 else ["train", "val"]
-        if data.test_root or data.test_fraction or "test" in find_places(existing_folder(data.root, "data.root")):
-            splits.append("test")
-        index = Index(data, splits, None, self.config.scoring.border)
-        images: dict[str, list[Path]] = {}
-        for name, pairs in index.found.items():
-            images[name] = [pair.high for pair in pairs]
-            if inputs := [pair.low for pair in pairs if pair.low]:
-                images[f"{name}/inputs"] = inputs
-        return Inventory(dict(images), index.problems)
+        return take_inventory(self.config.data, self.config.trainer.validates, self.config.scoring.border)
 
     def facts_without_data(self) -> SuperResolutionFacts:
         return SuperResolutionFacts(scale=self.config.data.scale)
