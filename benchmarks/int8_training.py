@@ -25,7 +25,7 @@ def main() -> None:
     arguments.add_argument("--float-epochs", type=int, default=6)
     arguments.add_argument("--epochs", type=int, default=2)
     arguments.add_argument("--lr", type=float, nargs="+", default=[1e-2])
-    arguments.add_argument("--beta", type=float, nargs="+", default=[1])
+    arguments.add_argument("--beta", type=float, nargs="+", default=[3])
     options = arguments.parse_args()
     root = options.data.resolve() / "cifar10-12k"
     small = {"data.root": root / "train" if options.tune else root, "model.args.widths": [16, 32, 64]}

@@ -33,7 +33,7 @@ schedule:
   warmup: 3
 
 trainer:
-  max_epochs: 15
+  max_epochs: 25
   check_val_every_n_epoch: 5
 
 checkpointing:
