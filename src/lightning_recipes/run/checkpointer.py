@@ -97,9 +97,11 @@ class Checkpointer(pl.Callback):
         """Remove what no checkpoint uses. After a failed save, it may be what keeps the disk full."""
         for leftover in self.folder.glob(f".*{PARTIAL}"):
             leftover.unlink()
-        if folders := list(self.folder.glob("shards-*")):
-            used = {_shards_of(path) for path in self.folder.glob("*.ckpt")}
-            for unused in (folder for folder in folders if folder.name not in used):
+        if not (folders := list(self.folder.glob("shards-*"))):
+            return
+        used = {path.name: _shards_of(path) for path in self.folder.glob("*.ckpt")}
+        if used.get("last.ckpt", "absent"):  # If it cannot be read just now, any of them may be its own.
+            for unused in (folder for folder in folders if folder.name not in used.values()):
                 shutil.rmtree(unused, ignore_errors=True)
 
     def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
