@@ -11,7 +11,7 @@ def main() -> None:
     arguments.add_argument("--rates", nargs="+", type=float, default=[1e-6, 1e-5, 1e-4, 1e-3])
     arguments.add_argument("--schemes", nargs="+", choices=list(SCHEMES), default=["none", "secded", "in_place"])
     arguments.add_argument("--repeats", type=int, default=5)
-    arguments.add_argument("--share", type=float, default=1.0, help="of the validation photos, from the first")
+    arguments.add_argument("--share", type=float, default=0.5, help="of the validation photos, from the first")
     options, rows = arguments.parse_args(), []
     chosen = {key: getattr(options, key) for key in ("rates", "schemes", "repeats")}
     for network in options.networks:
