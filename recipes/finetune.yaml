@@ -2,8 +2,8 @@
 #
 # Source:   the weights are timm's, from Wightman et al., "ResNet strikes back" (2021)
 # Command:  python train.py recipe=finetune data.root=my_photos
-# Measured: against a linear probe, in docs/benchmarks.md
-# Cost:     minutes on two CPU cores for 1,000 photos
+# Measured: top-1 0.70 from 1,000 CIFAR-10 images, where a linear probe gets 0.67 (docs/benchmarks.md)
+# Cost:     eight minutes on two CPU cores for 1,000 photos
 task: classification
 
 # Every class counts alike, however rare. To draw the rare ones more often too, set data.balance.
