@@ -63,7 +63,7 @@ def recipe(root: Path, epochs: int, limit: int | None) -> tuple[float, float]:
 
 def main() -> None:
     arguments = parser(__doc__)
-    lengths = [4, load_recipe("cifar10").trainer.max_epochs]
+    lengths = [6, load_recipe("cifar10").trainer.max_epochs]
     arguments.add_argument("--epochs", type=int, nargs="+", default=lengths, help="the lengths of the recipe's runs")
     arguments.add_argument("--steps", type=int, help="steps in an epoch, to try the script out")
     arguments.add_argument(

@@ -29,6 +29,8 @@ def main() -> None:
     options = arguments.parse_args()
     root = options.data.resolve() / "cifar10-12k"
     small = {"data.root": root / "train" if options.tune else root, "model.args.widths": [16, 32, 64]}
+    # So short a run wants less regularisation than the recipe has.
+    small |= {"augment.shift": 2, "augment.erasing": 0}
     rows: list[list[object]] = []
 
     def add(name: str, *top1s: float, large: str = "") -> None:
@@ -37,7 +39,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as work:
         os.chdir(work)
-        start = train("cifar10", QUIET | small | {"trainer.max_epochs": options.float_epochs})
+        gentle = {"optimizer.lr": 5e-3, "optimizer.weight_decay": 0.2, "trainer.max_epochs": options.float_epochs}
+        start = train("cifar10", QUIET | small | gentle)
         add("Float", start.metrics["val/top1"])
         subject, chosen = open_subject(start.dir, None, {}, False, ProtectOptions)
         add("`protect`, no training", subject.top1(subject.constrained(chosen.calibration_images)))

@@ -16,15 +16,16 @@ data:
   in_memory: true
 
 augment:
-  shift: 2
+  shift: 3
+  erasing: 0.3
 
 loss:
   label_smoothing: 0.2
 
 optimizer:
   name: adamw
-  lr: 5.0e-3
-  weight_decay: 0.2
+  lr: 0.01
+  weight_decay: 0.5
   decay_norm_and_bias: false
 
 schedule:
