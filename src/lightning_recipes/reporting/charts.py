@@ -47,7 +47,9 @@ def curve_charts(runs: Mapping[str, Curves], monitor: str) -> list[Chart]:
                 plain = metric.rpartition("_")[0]  # A variant goes beside its metric.
                 groups[plain if f"{name.rpartition('/')[0]}/{plain}" in curves else metric][name] = curve
     first = monitor if len(runs) > 1 else monitor.rpartition("/")[2]
-    order = sorted(groups, key=lambda name: (name != first, name.rpartition("/")[2] in _TITLES))
+    # What was measured once makes no curve, and stands among the scores.
+    names = [name for name, lines in groups.items() if any(len(steps) > 1 for steps, _ in lines.values())]
+    order = sorted(names, key=lambda name: (name != first, name.rpartition("/")[2] in _TITLES))
     return [Chart(title=_TITLES.get(name.removeprefix("train/"), name), lines=groups[name]) for name in order]
 
 
@@ -64,7 +66,7 @@ def draw(chart: Chart) -> str:
     with rc_context(_STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of glyphs that matplotlib's font lacks; the browser draws the text.
         figure = Figure(figsize=(4.2, 2.7))
-        figure.subplots_adjust(0.14, 0.17, 0.97, 0.96)
+        figure.subplots_adjust(0.14, 0.17, 0.97, 0.93)
         axes = figure.add_subplot(xlabel=chart.x_label, yscale="log" if chart.log_y else "linear")
         colours = colormaps["tab10" if len(chart.lines) <= 10 else "tab20"]
         for position, (name, curve) in enumerate(chart.lines.items()):
@@ -72,6 +74,8 @@ def draw(chart: Chart) -> str:
             axes.plot(*_thinned(*curve), label=f" {name[-44:]}", linewidth=1.3, markersize=2.5, **style)
         if chart.log_y:
             axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+        else:
+            axes.ticklabel_format(axis="y", scilimits=(-2, 5), useOffset=False)  # Longer labels would be cut off.
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
