@@ -2,8 +2,8 @@
 #
 # Source:   the network and its one-cycle schedule follow Keller Jordan's airbench
 # Command:  python train.py recipe=cifar10 data.root=/data/cifar10
-# Measured: top-1 0.796 from 10,000 of the 50,000 training images (docs/benchmarks.md)
-# Cost:     four minutes on two CPU cores for those
+# Measured: top-1 0.80 from 10,000 of the 50,000 training images (docs/benchmarks.md)
+# Cost:     six minutes on two CPU cores for those
 task: classification
 
 model:
