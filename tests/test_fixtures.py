@@ -27,7 +27,8 @@ def test_a_stored_run_scores_reports_and_resumes(name, monkeypatch):
     run = Run(shutil.copytree(FIXTURES / name, "run"))
     scores = evaluate(run).metrics
     assert scores == pytest.approx({key: run.metrics[key] for key in scores}, abs=3e-3)
-    assert "Training samples" in report(run).read_text()
+    assert scores.get("val/loss") == pytest.approx(run.metrics.get("val/loss"), abs=1e-4)
+    assert ("Most confident mistakes" if "val/top1" in scores else "Training samples") in report(run).read_text()
     # The demo's files are written anew here, and another PNG encoder may give them other bytes.
     saved = checkpoint(run)["lightning_recipes"]["facts"]["fingerprint"]
     monkeypatch.setattr("lightning_recipes.core.provenance.SavedSplit.fingerprint", lambda *arguments: saved)
