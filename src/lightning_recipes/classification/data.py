@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from lightning_recipes.classification.labelled import LabelledImages
 from lightning_recipes.classification.splits import ClassificationSplits
 from lightning_recipes.core.console import say, warn
 from lightning_recipes.core.data import Batch, Facts, Inventory, Samples, TaskDataModule, per_device_batch
-from lightning_recipes.core.demos import resolve_demo
+from lightning_recipes.core.demos import data_config
 from lightning_recipes.core.errors import RecipeError, some
 from lightning_recipes.core.findings import first_few
 from lightning_recipes.core.images import ImageSource, for_scoring, read_image
@@ -25,6 +26,8 @@ from lightning_recipes.core.sampling import ScoreDraws, TrainDraws
 from lightning_recipes.core.scanning import decode_all
 from lightning_recipes.core.section import checked
 from lightning_recipes.core.spec import InputSpec
+
+_data_config = partial(data_config, ClassificationDataConfig, demos={"digits": write_digits})
 
 
 class UnknownClasses(RecipeError):
@@ -183,12 +186,6 @@ def take_inventory(config: ClassificationDataConfig, validates: bool, test_as_va
         problems=findings.lines(),
         balance={name: found.counts() for name, found in sets.items()},
     )
-
-
-def _data_config(values: Mapping[str, Any]) -> ClassificationDataConfig:
-    config = checked(ClassificationDataConfig, values, "data.")
-    config.root = resolve_demo(config.root, {"digits": write_digits})
-    return config
 
 
 def _readable(name: str, found: LabelledImages) -> LabelledImages:

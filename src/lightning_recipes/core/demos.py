@@ -4,13 +4,25 @@ import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, TypeVar
 
 from lightning_recipes.core.errors import RecipeError
 from lightning_recipes.core.files import cache_folder
-from lightning_recipes.core.section import DEMO_PREFIX
+from lightning_recipes.core.schema import DataConfig
+from lightning_recipes.core.section import DEMO_PREFIX, checked
+
+D = TypeVar("D", bound=DataConfig)
+Writers = Mapping[str, Callable[[Path], None]]
 
 
-def resolve_demo(root: str | None, writers: Mapping[str, Callable[[Path], None]]) -> str | None:
+def data_config(kind: type[D], values: Mapping[str, Any], demos: Writers) -> D:
+    """A task's checked `data` keys, with a demo set's folder in place of its name."""
+    config = checked(kind, values, "data.")
+    config.root = resolve_demo(config.root, demos)
+    return config
+
+
+def resolve_demo(root: str | None, writers: Writers) -> str | None:
     """The folder of the demo set that `root` names. Any other root is returned as it is."""
     if root is None or not root.startswith(DEMO_PREFIX):
         return root

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from lightning_recipes.core.console import say
 from lightning_recipes.core.data import Facts, Inventory, Samples, TaskDataModule
-from lightning_recipes.core.demos import resolve_demo
+from lightning_recipes.core.demos import data_config
 from lightning_recipes.core.errors import RecipeError
 from lightning_recipes.core.findings import Findings
 from lightning_recipes.core.images import for_scoring, read_image
@@ -24,6 +25,8 @@ from lightning_recipes.reid.layouts import DISTRACTOR, IdentityImages
 from lightning_recipes.reid.metrics import Labels, has_match
 from lightning_recipes.reid.sampling import IdentityBatches
 from lightning_recipes.reid.splits import ReidSplits
+
+_data_config = partial(data_config, ReidDataConfig, demos={"people": write_people})
 
 
 class ReidFacts(Facts):
@@ -188,12 +191,6 @@ def take_inventory(config: ReidDataConfig, validates: bool) -> Inventory:
             with source.findings.listing():
                 trial(train, config)
     return Inventory(images, source.findings.lines())
-
-
-def _data_config(values: Mapping[str, Any]) -> ReidDataConfig:
-    config = checked(ReidDataConfig, values, "data.")
-    config.root = resolve_demo(config.root, {"people": write_people})
-    return config
 
 
 def _scored(

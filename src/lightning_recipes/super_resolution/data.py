@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_recipes.core.data import Facts, Inventory, Samples, TaskDataModule
-from lightning_recipes.core.demos import resolve_demo
+from lightning_recipes.core.demos import data_config
 from lightning_recipes.core.findings import Findings
 from lightning_recipes.core.listing import ImageList
 from lightning_recipes.core.provenance import SavedSplit
@@ -26,6 +27,8 @@ STEPS_PER_EPOCH = 1000
 """Patches never run out, so an epoch is a convention: that of EDSR's and RCAN's authors."""
 
 _MOST_LISTED = 200
+
+_data_config = partial(data_config, SuperResolutionDataConfig, demos={"shapes": write_shapes})
 
 
 class SuperResolutionFacts(Facts):
@@ -171,9 +174,3 @@ def take_inventory(config: SuperResolutionDataConfig, validates: bool, border: i
         images[name] = found.images
         images |= {f"{name}/inputs": found.inputs} if found.inputs else {}
     return Inventory(images, source.findings.lines())
-
-
-def _data_config(values: Mapping[str, Any]) -> SuperResolutionDataConfig:
-    config = checked(SuperResolutionDataConfig, values, "data.")
-    config.root = resolve_demo(config.root, {"shapes": write_shapes})
-    return config
