@@ -17,7 +17,7 @@ _DRAFT = re.compile(rf"\.(.+)\.[0-9a-f]{{8}}{re.escape(PARTIAL)}", re.DOTALL)
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
+def atomic_file(target: Path) -> Iterator[Path]:
     """Yield a path beside `target`; once that is written and flushed, it takes the target's place."""
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:
@@ -35,7 +35,7 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 def clear_drafts(folder: Path, names: Container[str] | None = None) -> None:
-    """Remove what `replacing` left when its job was killed: of the files with these names, or of all."""
+    """Remove what `atomic_file` left when its job was killed: of the files with these names, or of all."""
     for path in folder.glob(f".*{PARTIAL}"):
         if (draft := _DRAFT.fullmatch(path.name)) and (names is None or draft[1] in names):
             with suppress(OSError):
@@ -52,7 +52,7 @@ def require_writable(target: Path) -> None:
 
 
 @contextmanager
-def filling(target: Path, replace: bool = False) -> Iterator[Path]:
+def atomic_dir(target: Path, replace: bool = False) -> Iterator[Path]:
     """Yield a hidden folder whose contents become those of `target`, which is new or empty, once they are whole.
 
     What a killed job left in it is cleared. Raises `FileExistsError` if `target` holds anything else,

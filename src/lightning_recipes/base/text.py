@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 
-from lightning_recipes.base.atomic import replacing
+from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.errors import RecipeError
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
@@ -34,7 +34,7 @@ def as_text(raw: bytes, name: object) -> str:
 
 
 def write_text(target: Path, text: str) -> None:
-    with replacing(target) as draft:
+    with atomic_file(target) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
@@ -49,7 +49,7 @@ def to_json(content: object, indent: int | None = None) -> str:
 
 def write_csv(target: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with (
-        replacing(target) as draft,
+        atomic_file(target) as draft,
         draft.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,
     ):
         writer = csv.writer(file)

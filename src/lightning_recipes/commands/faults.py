@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, PositiveInt
 from torch import nn
 
-from lightning_recipes.base.atomic import replacing
+from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import csv_header, prepare_outputs
@@ -174,5 +174,5 @@ def _draw(path: Path, results: list[FaultResult]) -> None:
     axes.set(xscale="log", xlabel="Bit-error rate", ylabel="Top-1 (%)", title=title)
     axes.grid(alpha=0.3)
     axes.legend()
-    with replacing(path) as draft:
+    with atomic_file(path) as draft:
         figure.savefig(draft, format="png")

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from lightning_recipes.base.atomic import filling
+from lightning_recipes.base.atomic import atomic_dir
 from lightning_recipes.base.console import format_size, progress, say, warn
 from lightning_recipes.base.errors import RecipeError, some
 from lightning_recipes.base.paths import absolute
@@ -128,7 +128,7 @@ def _with_one_class_list(sets: dict[str, PackSet]) -> dict[str, PackSet]:
 @contextmanager
 def _drafting(target: Path, overwrite: bool) -> Iterator[Path]:
     try:
-        with filling(target, replace=overwrite and is_pack(target)) as draft:
+        with atomic_dir(target, replace=overwrite and is_pack(target)) as draft:
             yield draft
     except FileExistsError:
         fix = "To replace that pack, add overwrite=true" if is_pack(target) else "Remove it"

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from lightning_recipes.base.atomic import replacing
+from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import csv_header, prepare_outputs
 from lightning_recipes.base.text import write_csv
@@ -41,7 +41,7 @@ def write_embeddings(
         return csv_header(paths) == ["path"] and (vectors.is_file() or journal_path(vectors).is_file())
 
     prepare_outputs([vectors, paths], is_own, "part of earlier embeddings", overwrite)
-    with embedded(vectors) as journal, replacing(vectors) as draft, draft.open("wb") as file:
+    with embedded(vectors) as journal, atomic_file(vectors) as draft, draft.open("wb") as file:
         read = journal.finished()
         shape = len(read), len(vector_bytes(journal, read[0])) // 4 if len(read) else 0
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from lightning_recipes.base.atomic import filling
+from lightning_recipes.base.atomic import atomic_dir
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.lock import locked
 from lightning_recipes.base.paths import cache_folder
@@ -25,7 +25,7 @@ def resolve_demo(root: str | None, writers: Writers) -> str | None:
     if not folder.is_dir():
         try:
             # Another job may be writing the same set, and then there is nothing left to do.
-            with locked(folder.parent, wait=True), suppress(FileExistsError), filling(folder) as draft:
+            with locked(folder.parent, wait=True), suppress(FileExistsError), atomic_dir(folder) as draft:
                 writers[name](draft)
         except (OSError, RecipeError) as error:
             cause = f"Cannot write {folder}: {error.strerror}." if isinstance(error, OSError) else error

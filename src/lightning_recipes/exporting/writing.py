@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from lightning_recipes import __version__
-from lightning_recipes.base.atomic import replacing
+from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import file_start
@@ -119,7 +119,7 @@ def _calibration_images(opened: OpenedModel, options: ExportOptions) -> list[Ten
 
 
 def _written(target: Path, content: bytes, opened: OpenedModel, options: ExportOptions) -> str:
-    with replacing(target) as draft:
+    with atomic_file(target) as draft:
         draft.write_bytes(content)
     size = f"{len(content) / 1e6:,.1f} MB"
     if options.precision in _TOLERANCES and not is_stored(opened.network):

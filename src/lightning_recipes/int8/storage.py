@@ -16,7 +16,7 @@ import torch
 from pydantic import BaseModel, NonNegativeInt
 from torch import Tensor
 
-from lightning_recipes.base.atomic import replacing
+from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.errors import RecipeError, refuse_newer, some
 from lightning_recipes.base.text import to_json
 from lightning_recipes.int8.arithmetic import BLOCK
@@ -103,7 +103,7 @@ def write_protected(path: Path, state: Mapping[str, Tensor], description: Descri
     text = to_json(header.model_dump()).encode()
     text += b" " * (-(_START.size + len(text)) % BLOCK)
     checksum = zlib.crc32(_START.pack(_MAGIC, 0, FORMAT_VERSION, len(text))[_CHECKED_FROM:] + text)
-    with replacing(path) as draft, draft.open("wb") as file:
+    with atomic_file(path) as draft, draft.open("wb") as file:
         file.writelines([_START.pack(_MAGIC, checksum, FORMAT_VERSION, len(text)), text, *(b.data for b in bodies)])
 
 

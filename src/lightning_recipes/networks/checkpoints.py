@@ -14,7 +14,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
-from lightning_recipes.base.atomic import replacing
+from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.errors import Damaged, RecipeError, first_line, refuse_newer
 from lightning_recipes.base.paths import utf8_name
 from lightning_recipes.networks.checksums import verify_archive
@@ -102,7 +102,7 @@ def read_torch_file(path: Path, verify: bool = True) -> Any:
 
 
 def write_torch_file(path: Path, content: Any) -> None:
-    with replacing(path) as draft, draft.open("wb") as file:
+    with atomic_file(path) as draft, draft.open("wb") as file:
         try:
             torch.save(content, file)
         except RuntimeError as error:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_recipes.base.atomic import clear_drafts, replacing
+from lightning_recipes.base.atomic import atomic_file, clear_drafts
 from lightning_recipes.base.console import format_size, progress, say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.lock import locked
@@ -82,7 +82,7 @@ class CacheEntry:
     def build(self, advance: Callable[[int], object] | None = None) -> ShardIndex:
         with ExitStack() as stack:
             wanted = self.needs_copy and not self.copy.is_file()
-            copy = stack.enter_context(stack.enter_context(replacing(self.copy)).open("wb")) if wanted else None
+            copy = stack.enter_context(stack.enter_context(atomic_file(self.copy)).open("wb")) if wanted else None
             writer = IndexWriter(copy, advance)
             damage = self.scan(writer)
         index = writer.finish(self.shard, damage, self.needs_copy)
@@ -91,7 +91,7 @@ class CacheEntry:
             return self.build(advance)
         rest = {key: value for key, value in vars(index).items() if key not in ("shard", "names", "rows", "cameras")}
         # Without a cache, shards that are read in place are only indexed again.
-        with suppress(RecipeError), replacing(self.index) as draft, draft.open("wb") as file:
+        with suppress(RecipeError), atomic_file(self.index) as draft, draft.open("wb") as file:
             text, packed = (np.frombuffer(part, np.uint8) for part in (index.names, json.dumps(rest).encode()))
             np.savez(file, names=text, rows=index.rows, cameras=index.cameras, rest=packed)
         return index

@@ -10,7 +10,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from lightning_recipes.base import internals, ranks
-from lightning_recipes.base.atomic import PARTIAL, replacing
+from lightning_recipes.base.atomic import PARTIAL, atomic_file
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core.module import TaskModule
 from lightning_recipes.networks.checkpoints import (
@@ -68,7 +68,7 @@ class Checkpointer(pl.Callback):
 
     def _install(self, newest: Path, also: list[str]) -> None:
         for name in also:
-            with replacing(self.folder / name) as draft:
+            with atomic_file(self.folder / name) as draft:
                 shutil.copyfile(newest, draft)
         newest.replace(self.folder / "last.ckpt")
         self._tidy()

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_recipes.base.atomic import clear_drafts, replacing
+from lightning_recipes.base.atomic import atomic_file, clear_drafts
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import Damaged, RecipeError
 from lightning_recipes.base.text import write_csv
@@ -149,5 +149,5 @@ def _set_aside(path: Path) -> str:
 
 
 def _copy(source: Path, target: Path) -> None:
-    with replacing(target) as draft:
+    with atomic_file(target) as draft:
         shutil.copyfile(source, draft)

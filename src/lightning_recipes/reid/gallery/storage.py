@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from lightning_recipes.base.atomic import filling, replacing
+from lightning_recipes.base.atomic import atomic_dir, atomic_file
 from lightning_recipes.base.errors import Damaged, RecipeError, first_line, refuse_newer
 from lightning_recipes.base.outputs import csv_header, prepare_outputs
 from lightning_recipes.base.text import to_json, unescaped, write_csv, write_text
@@ -137,8 +137,8 @@ def prepare_folder(folder: Path, overwrite: bool) -> None:
 def write_gallery(folder: Path, entries: Entries, model: ModelId, *, from_python: bool = False) -> None:
     """Call `prepare_folder` first. The vectors may be mapped from the very file that this replaces."""
     try:
-        with filling(folder / _NEXT) as draft:
-            with replacing(draft / VECTORS) as path, path.open("wb") as file:
+        with atomic_dir(folder / _NEXT) as draft:
+            with atomic_file(draft / VECTORS) as path, path.open("wb") as file:
                 shape = len(entries), entries.vectors.width
                 np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
                 file.writelines(block.astype("<f4").tobytes() for block in entries.vectors.blocks())

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_recipes.base import ranks
-from lightning_recipes.base.atomic import replacing
+from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.errors import RecipeError, first_line, refuse_newer
 from lightning_recipes.base.paths import utf8_name
 from lightning_recipes.networks.checksums import CHECKSUM_KEY, checksum, verify_safetensors
@@ -60,7 +60,7 @@ def save(folder: Path, weight: Tensor, held: range, num_classes: int, optimizer:
         for start in share[::size]:
             stop = min(start + size, share.stop)
             span = slice(start - held.start, stop - held.start)
-            with replacing(folder / f"rows-{start}-{stop}.safetensors") as draft:
+            with atomic_file(folder / f"rows-{start}-{stop}.safetensors") as draft:
                 _write(
                     {key: (value[span] if value.ndim else value).cpu() for key, value in tensors.items()},
                     draft,

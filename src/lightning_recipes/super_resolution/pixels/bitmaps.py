@@ -10,7 +10,7 @@ import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image
 
-from lightning_recipes.base.atomic import replacing
+from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.data.decoding import with_image
 from lightning_recipes.data.depth import default_range, stretched
@@ -117,7 +117,7 @@ def check_writable(pixels: np.ndarray, target: Path) -> None:
 def write_bitmap(bitmap: Bitmap, target: Path) -> None:
     (pixels, profile), suffix = bitmap, target.suffix.lower()
     check_writable(pixels, target)
-    with replacing(target) as draft:
+    with atomic_file(target) as draft:
         try:
             if pixels.dtype == np.uint8:
                 kind = Image.registered_extensions()[suffix]

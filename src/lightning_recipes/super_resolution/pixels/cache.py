@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lightning_recipes.base.atomic import replacing
+from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.paths import cache_folder
 from lightning_recipes.base.workers import in_threads
@@ -94,7 +94,7 @@ def _entry(image: CachedImage) -> np.memmap:
 def _store(image: CachedImage, pixels: np.ndarray) -> None:
     target = image.file
     try:
-        with replacing(target) as draft, draft.open("wb") as file:
+        with atomic_file(target) as draft, draft.open("wb") as file:
             np.save(file, np.ascontiguousarray(pixels))
     except RecipeError as error:
         # A job that stored the same entry first has removed our draft.
