@@ -97,7 +97,7 @@ class ClassificationDataModule(SplitDataModule[LabelledImages]):
         augment = self.augment if name == "train" else None
         return ClassSamples(name, found, self.classes, self.spec, augment, self.config.in_memory)
 
-    def targets(self, train: LabelledImages) -> np.ndarray:
+    def targets(self, train: LabelledImages, hash_version: int) -> np.ndarray:
         assert self.train_set is not None
         return self.train_set.labels
 

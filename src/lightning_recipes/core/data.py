@@ -37,6 +37,8 @@ class TaskDataModule(pl.LightningDataModule):
         self.facts = Facts()
         self.train_set: Samples | None = None
         self.scored_sets: dict[str, list[Samples]] = {"val": [], "test": []}
+        self.groups: dict[str, np.ndarray] = {}
+        """By set, a hash of each image's group, where `data.group_by` gives them."""
 
     @property
     def seed(self) -> int:
@@ -53,6 +55,17 @@ class TaskDataModule(pl.LightningDataModule):
         """A line on the data, for the opening of a run."""
         sets = [self.train_set, *self.scored_sets["val"], *self.scored_sets["test"]]
         return ", ".join(f"{len(samples):,} {samples.name}" for samples in sets if samples) + " images"
+
+    def state_dict(self) -> dict[str, Any]:
+        """Holds the facts, unless the module is one of ours and saves them in its description."""
+        is_described = self.trainer and getattr(self.trainer.lightning_module, "task_name", None)
+        return {} if is_described else {"facts": self.facts.model_dump(mode="json")}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.warn_if_changed(Facts.model_validate(state_dict.get("facts", {})))
+
+    def warn_if_changed(self, saved: Facts) -> None:
+        """Warns if this is not the data, or not the split, that a checkpoint with these facts was trained on."""
 
     def epoch_size(self) -> int:
         """The length of `epoch_order`."""

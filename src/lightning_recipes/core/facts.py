@@ -13,6 +13,8 @@ class Facts(BaseModel):
 
     fingerprint: str = ""
     """Changes when the training data does, but not when it moves."""
+    source_fingerprint: str = ""
+    """Covers the training and validation data before any cut, so the folds of one data set share it."""
     split: SavedSplit = SavedSplit()
 
 

@@ -13,6 +13,8 @@ from typing_extensions import Self
 from lightning_recipes.base import internals
 from lightning_recipes.base.console import warn
 from lightning_recipes.core import steps
+from lightning_recipes.core.data import TaskDataModule
+from lightning_recipes.core.facts import Facts
 from lightning_recipes.core.means import RunningMeans
 from lightning_recipes.core.optimization.optimizers import OptimizerAndSchedule, build_optimizer, parameter_groups
 from lightning_recipes.core.optimization.schedules import build_scheduler, current_lr, set_rates
@@ -255,6 +257,8 @@ class TaskModule(ScoredModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         state, trainer = checkpoint.get(_STATE_KEY, {}), internals.trainer_of(self)
         self._tuned_lr = self._tuned_lr or state.get("tuned_lr")
+        if isinstance(data := getattr(trainer, "datamodule", None), TaskDataModule):
+            data.warn_if_changed(Facts.model_validate(checkpoint.get(DESCRIPTION_KEY, {}).get("facts", {})))
         if trainer and trainer.state.fn == "fit":
             self._tuned_lr = state.get("tuned_lr") or self._tuned_lr
             self._means.load_state_dict(state.get("means", [{}]))

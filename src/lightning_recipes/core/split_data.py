@@ -2,15 +2,22 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, ClassVar, Generic
 
 import numpy as np
 
+from lightning_recipes.base.console import warn
+from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core.data import TaskDataModule
+from lightning_recipes.core.facts import Facts
 from lightning_recipes.data.demos import Writers, resolve_demo
 from lightning_recipes.data.samples import Samples
+from lightning_recipes.data.scanning import content_hashes, digest
+from lightning_recipes.data.splits.groups import group_hashes
 from lightning_recipes.data.splits.holder import S
 from lightning_recipes.data.splits.reader import Splits
+from lightning_recipes.data.splits.saved import READ_LIMIT, SavedSplit, TrainedOn
 from lightning_recipes.schema.data import DataConfig
 from lightning_recipes.schema.section import checked
 
@@ -35,7 +42,7 @@ class SplitDataModule(TaskDataModule, Generic[S]):
     def samples(self, name: str, found: S) -> Samples:
         """One set as the loader takes it. The set named `train` is augmented."""
 
-    def targets(self, train: S) -> np.ndarray:
+    def targets(self, train: S, hash_version: int) -> np.ndarray:
         """A number for each training image's target, by which a resumed run notices changed labels."""
         return np.zeros(0)
 
@@ -44,13 +51,54 @@ class SplitDataModule(TaskDataModule, Generic[S]):
         self.origin = source.origin()
         """For a summary: where the sets came from, if the data does not have them."""
         self.labels_summary = source.labels_summary
+        self._found, self._saved_split = dict(sets), source.saved
         for name, found in sets.items():
+            if self.config.group_by and source.labelling(found):
+                with suppress(RecipeError):  # Data that is only scored need not have the run's groups.
+                    self.groups[name] = group_hashes(source.groups_of(name, found), found.images)
             if name != "train":
                 self.add_scored(self.samples(name, found))
                 continue
             self.train_set = self.samples(name, found)
             self.facts.split = source.record(found)
-            self.facts.fingerprint = self.facts.split.fingerprint(found.images, self.targets(found), source.saved)
+            self.facts.fingerprint = self._fingerprint(self.facts.split.trained, source.saved)
+            self.facts.source_fingerprint = _source_fingerprint(source, sets)
+
+    def _fingerprint(self, trained: TrainedOn, then: SavedSplit | None) -> str:
+        train = self._found["train"]
+        return SavedSplit(trained=trained).fingerprint(train.images, self.targets(train, trained.hash_version), then)
+
+    def warn_if_changed(self, saved: Facts) -> None:
+        then, is_fitting = saved.split, self.trainer and self.trainer.state.fn == "fit" and "train" in self._found
+        is_compared = then == self._saved_split  # Reading the sets has warned of what it could.
+        if is_fitting and saved.fingerprint:
+            trained = self.facts.split.trained
+            if trained.hash_version != then.trained.hash_version:
+                trained = TrainedOn.of(self._found["train"].images, then.trained.hash_version)
+            if saved.fingerprint != (self.facts.fingerprint if is_compared else self._fingerprint(trained, then)):
+                warn(
+                    "The training data is not what the checkpoint was trained on. To hold out the same images as "
+                    "then, give the DataModule the earlier one's facts.split as saved_split."
+                )
+            elif is_compared or saved.source_fingerprint in ("", self.facts.source_fingerprint):
+                return
+            else:
+                warn("The validation data is not what the checkpoint was scored on, so earlier scores do not compare.")
+        for name in (name for name in self._found if name != "train" and not is_compared):
+            then.trained.warn_of(name, self._found[name].images)
 
     def summary(self) -> str:
         return super().summary() + self.origin
+
+
+def _source_fingerprint(source: Splits[S], sets: Mapping[str, S]) -> str:
+    """Digests the names and labels of the data's own training and validation sets, and all else that moves a cut."""
+    uncut, parts = source.uncut, []
+    for found in [uncut, *(sets[name] for name in sets if name.startswith("val") and name not in source.held)]:
+        labelling = source.labelling(found)
+        parts.append(found.images.fingerprint(*[labelling.labels] if labelling else []))
+    if source.held and len(uncut.images) <= READ_LIMIT:
+        parts.append(uncut.images.fingerprint(content_hashes(uncut.images, version=1)))
+        if "train" in source.groups:
+            parts.append(uncut.images.fingerprint(group_hashes(source.groups_of("train", uncut), uncut.images)))
+    return f"{digest(' '.join(parts).encode()):016x}"

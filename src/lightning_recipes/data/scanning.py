@@ -1,6 +1,7 @@
 """Passes over a whole list of images: telling them apart by content, and finding those that do not decode."""
 
 import hashlib
+import io
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,8 @@ from lightning_recipes.data.images import read_image
 from lightning_recipes.data.listing import ImageList
 from lightning_recipes.schema.spec import PixelRange
 
-_HASHED_BYTES = 16384
+HASH_VERSION = 2
+_MIDDLE_BYTES = 16384
 
 
 def digest(content: bytes) -> int:
@@ -26,26 +28,31 @@ def name_hashes(images: ImageList) -> np.ndarray:
     return np.fromiter((digest(os.fsencode(images.name(index))) for index in range(len(images))), np.uint64)
 
 
-def content_hashes(images: ImageList) -> np.ndarray:
-    """A hash of each image's size and the middle of its bytes. Copies of a file share it."""
+def content_hashes(images: ImageList, version: int = HASH_VERSION) -> np.ndarray:
+    """A hash of each image's bytes, which its copies share. Version 1 reads only their number and their middle."""
 
     def hash_of(index: int) -> int:
         try:
             source = images.source(index)
-            if isinstance(source, Path):
-                with source.open("rb", buffering=0) as file:
-                    size = file.seek(0, os.SEEK_END)
-                    file.seek(max(0, size - _HASHED_BYTES) // 2)
-                    middle = file.read(_HASHED_BYTES)
-            else:
-                content = source if isinstance(source, bytes) else source.tobytes()
-                size = len(content)
-                middle = content[max(0, size - _HASHED_BYTES) // 2 :][:_HASHED_BYTES]
+            with source.open("rb") if isinstance(source, Path) else io.BytesIO(bytes(source)) as file:
+                size = file.seek(0, os.SEEK_END)
+                length = min(size, _MIDDLE_BYTES) if version == 1 else size
+                file.seek((size - length) // 2)
+                content = file.read(length)
         except (OSError, RecipeError):  # Whatever decodes it will say what is wrong.
-            size, middle = -1, os.fsencode(images.name(index))
-        return digest(b"%d:%b" % (size, middle))
+            size, content = -1, os.fsencode(images.name(index))
+        return digest(b"%d:%b" % (size, content))
 
     return np.array(in_threads(hash_of, range(len(images)), "Indexing"), np.uint64)
+
+
+def split_keys(images: ImageList) -> np.ndarray:
+    """A hash that only copies share. It is version 1's where that suffices, so every release cuts the same split."""
+    keys = content_hashes(images, version=1)
+    _, first, group, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    whole, alike = keys.copy(), np.flatnonzero(sizes[group] > 1)
+    whole[alike] = content_hashes(images.subset(alike))
+    return np.where(np.isin(keys, keys[whole != whole[first[group]]]), whole, keys)
 
 
 def decode_all(

@@ -35,7 +35,7 @@ def run_record(config: RecipeConfig, facts: Facts, form: OnnxForm, step: int) ->
     for section, name in (key.split(".") for key in BUILT_IN_KEYS):
         keys.get(section, {}).pop(name, None)
     # The list of training images can outweigh a small network, and the form's facts have keys of their own.
-    left_out: Any = {"split": {"trained"}} | dict.fromkeys(form.metadata, True)
+    left_out: Any = {"split": {"trained": {"marks"}}} | dict.fromkeys(form.metadata, True)
     kept = facts.model_dump(mode="json", exclude=left_out)
     if not config.data.root:
         kept["split"]["root"] = None

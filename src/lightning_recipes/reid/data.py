@@ -80,7 +80,7 @@ class ReidDataModule(SplitDataModule[IdentityImages]):
     def samples(self, name: str, found: IdentityImages) -> Samples:
         return TrainSamples(found, self.spec, self.augment) if name == "train" else self._scored[name]
 
-    def targets(self, train: IdentityImages) -> np.ndarray:
+    def targets(self, train: IdentityImages, hash_version: int) -> np.ndarray:
         return train.labels
 
     @property

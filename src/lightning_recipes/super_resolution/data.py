@@ -96,8 +96,8 @@ class SuperResolutionDataModule(SplitDataModule[PairedImages]):
                     "inputs made, name the folder of sharp images as data.root."
                 )
 
-    def targets(self, train: PairedImages) -> np.ndarray:
-        return content_hashes(train.inputs) if train.inputs else np.zeros(0)
+    def targets(self, train: PairedImages, hash_version: int) -> np.ndarray:
+        return content_hashes(train.inputs, hash_version) if train.inputs else np.zeros(0)
 
     @property
     def sets(self) -> list[Any]:

@@ -12,7 +12,7 @@ from lightning_recipes.base.errors import RecipeError, some
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.labels.doubts import Labelling
 from lightning_recipes.data.listing import ImageList
-from lightning_recipes.data.scanning import name_hashes
+from lightning_recipes.data.scanning import HASH_VERSION, name_hashes
 from lightning_recipes.data.splits.groups import Groups, group_hashes, read_groups
 from lightning_recipes.data.splits.holdout import Fold, Masks, cut_images
 from lightning_recipes.data.splits.leaks import likely_groups, near_copies
@@ -45,7 +45,8 @@ class HoldsOut(ABC, Generic[S]):
     """What is held out, for messages."""
 
     def __init__(self, config: DataConfig, saved: SavedSplit | None) -> None:
-        self.config, self.saved, self.findings = config, saved, Findings()
+        self.config, self.findings = config, Findings()
+        self.saved = None if saved is None else SavedSplit.model_validate(saved)
         self.held: dict[str, S] = {}
         """What was cut from the training images."""
         self.trained_before: TrainedOn | None = None
@@ -82,11 +83,17 @@ class HoldsOut(ABC, Generic[S]):
         """For each image, the hash of the name under which a run remembers that it was held out."""
         return name_hashes(found.images)
 
-    def _read_groups(self, name: str, found: S, root: str | None) -> None:
+    def groups_of(self, name: str, found: S) -> Groups:
+        """Each image's group by `data.group_by`, for a set that the data came with or that was held out."""
+        split, _, part = ("train" if name in self.held else name).partition("/")
+        roots: Any = getattr(self.config, f"{split}_root", None) or self.config.root
+        folder = Path((roots[part] if part else roots) or found.images.folder)
+        return read_groups(str(self.config.group_by), found.images, self.labelling(found), folder, split)
+
+    def _read_groups(self, name: str, found: S) -> None:
         if not (by := self.config.group_by):
             return
-        folder, split = Path(root or found.images.folder), name.partition("/")[0]
-        groups = self.groups[name] = read_groups(by, found.images, self.labelling(found), folder, split)
+        groups = self.groups[name] = self.groups_of(name, found)
         if len(loose := np.flatnonzero(groups == "")):
             self.findings.doubts.append(
                 f"data.group_by={by} gives no group for {len(loose):,} {name} image(s), so each counts as a group of "
@@ -95,7 +102,7 @@ class HoldsOut(ABC, Generic[S]):
 
     def _hold_out(self, found: S, validates: bool) -> S:
         """Put the sets that the data lacks into `held`, and return the rest."""
-        self._read_groups("train", found, self.config.root)
+        self._read_groups("train", found)
         masks = (recalled := self._recall(found)) or self._cut_anew(found, validates)
         self.held = {split: found.subset(mask) for split, mask in masks.items() if mask.any()}
         if not masks:
@@ -178,4 +185,5 @@ class HoldsOut(ABC, Generic[S]):
     def _saved_as(self, train: S, **more: Any) -> SavedSplit:
         held = {split: (found.images, self.names(found)) for split, found in self.held.items()}
         keys, groups = self.config.model_dump(include={*SPLIT_KEYS}), self.groups.get("train", ())
-        return SavedSplit.of(train.images, held, groups, root=self.config.root, keys=keys, **more)
+        trained = TrainedOn.of(train.images, self.saved.trained.hash_version if self.saved else HASH_VERSION)
+        return SavedSplit.of(trained, held, groups, root=self.config.root, keys=keys, **more)

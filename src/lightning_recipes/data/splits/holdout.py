@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.data.listing import ImageList
-from lightning_recipes.data.scanning import content_hashes, name_hashes
+from lightning_recipes.data.scanning import name_hashes, split_keys
 from lightning_recipes.data.splits.dealing import deal_folds, deal_share, linked, seeded
 from lightning_recipes.data.splits.saved import READ_LIMIT
 
@@ -71,7 +71,7 @@ def cut_images(
 
     Copies of a file stay together, and so do images with the same hash in `groups`.
     """
-    hashes = content_hashes(images) if len(images) <= READ_LIMIT else name_hashes(images)
+    hashes = split_keys(images) if len(images) <= READ_LIMIT else name_hashes(images)
     labels = np.zeros(len(images), np.int64) if labels is None else labels
     if groups is not None:
         return cut_groups(linked(groups, hashes), labels, shares, seed, fold)

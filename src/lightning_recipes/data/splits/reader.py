@@ -42,7 +42,7 @@ class Splits(HoldsOut[S]):
     def __init__(self, config: DataConfig, saved: SavedSplit | None = None, test_as_val: bool = False) -> None:
         """`saved` is from a run that is resumed or scored. `test_as_val` lets a test set stand in for a lacking one."""
         super().__init__(config, saved)
-        self.test_as_val = saved.test_as_val if saved else test_as_val
+        self.test_as_val = self.saved.test_as_val if self.saved else test_as_val
         self._fingerprints: dict[str, str] = {}
         self._scored_whole = False
         self.labels_summary: str | None = None
@@ -125,7 +125,7 @@ class Splits(HoldsOut[S]):
                 self.saved.trained.warn_of(name, found.images)
                 if self.saved.trained_groups and name not in self.held:
                     with suppress(RecipeError):  # Other data need not have the run's column.
-                        self._read_given_groups(name, found)
+                        self._read_groups(name, found)
                         self.saved.warn_of_groups(name, self.groups.get(name, ()))
         self._check_groups(sets)
         self._examine_scored(sets)
@@ -160,14 +160,9 @@ class Splits(HoldsOut[S]):
             for split in ("val", "test"):
                 if self._has(split) and not self._is_stand_in(split):
                     sets |= self._beside(sets["train"], split) if "train" in sets else self._given(split)
-            self._read_given_groups(*next(iter(sets.items())))
+            self._read_groups(*next(iter(sets.items())))
         self._check_groups(sets)
         return sets
-
-    def _read_given_groups(self, name: str, found: S) -> None:
-        split, _, part = name.partition("/")
-        roots: Any = getattr(self.config, f"{split}_root", None) or self.config.root
-        self._read_groups(name, found, roots[part] if part else roots)
 
     def _check_groups(self, sets: Mapping[str, S]) -> None:
         """Report the groups that the data's own splits part."""
@@ -175,7 +170,7 @@ class Splits(HoldsOut[S]):
             return
         for name in (name for name in sets if name not in self.groups):
             try:
-                self._read_given_groups(name, sets[name])
+                self._read_groups(name, sets[name])
             except RecipeError as error:
                 self.findings.doubts.append(f"The {name} set cannot be checked for groups that are trained on. {error}")
         self.findings.doubts += parted_groups(self.groups, self.config.group_by)
@@ -214,7 +209,7 @@ class Splits(HoldsOut[S]):
             raise RecipeError("data.folds and data.val_root each give the validation set. Set one of them to null.")
         if self.fold and "val" in self._readers:
             say("Note     The folds are cut from the training set. The data's own validation set is not used.")
-        whole = self._given("train")["train"]
+        whole = self.uncut = self._given("train")["train"]
         self._examine(whole, self.config.root)
         found = self._hold_out(whole, validates)
         if self.config.test_root:
@@ -242,7 +237,7 @@ class Splits(HoldsOut[S]):
             return self._given(split)
         whole = self._readers["train"]()
         if may_cut and not self.saved:
-            self._read_groups("train", whole, self.config.root)
+            self._read_groups("train", whole)
         masks = self._recall(whole) if self.saved else self._cut_anew(whole, validates=False) if may_cut else {}
         if split in masks:
             if not masks[split].any():

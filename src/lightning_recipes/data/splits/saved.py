@@ -38,16 +38,17 @@ class TrainedOn(BaseModel):
     marks: str = ""
     """The hashes of the images' contents. Checkpoints store them under this name."""
     sampled: bool = False
+    hash_version: int = 1
 
     @classmethod
-    def of(cls, images: ImageList) -> "TrainedOn":
+    def of(cls, images: ImageList, hash_version: int) -> "TrainedOn":
         if sampled := len(images) > READ_LIMIT:
             images = images.subset(np.linspace(0, len(images) - 1, _SAMPLE, dtype=np.int64))
-        return cls(marks=_pack(content_hashes(images)), sampled=sampled)
+        return cls(marks=_pack(content_hashes(images, hash_version)), sampled=sampled, hash_version=hash_version)
 
     def among(self, images: ImageList) -> np.ndarray:
         """Which of these images the run trained on."""
-        return np.isin(content_hashes(images), _unpack(self.marks))
+        return np.isin(content_hashes(images, self.hash_version), _unpack(self.marks))
 
     def warn_of(self, name: str, images: ImageList) -> None:
         """Say so if the run trained on some of a set that is about to be scored."""
@@ -76,16 +77,16 @@ class SavedSplit(BaseModel):
 
     @classmethod
     def of(
-        cls, train: ImageList, held: Mapping[str, tuple[ImageList, np.ndarray]], groups: Iterable[str], **settings: Any
+        cls, trained: TrainedOn, held: Mapping[str, tuple[ImageList, np.ndarray]], groups: Iterable[str], **more: Any
     ) -> "SavedSplit":
-        """`held` has each split's images, and the hashes of their names. `groups` are those of `train`."""
-        contents = [content_hashes(images) for images, _ in held.values()]
+        """`held` has each split's images, and the hashes of their names. `groups` are those trained on."""
+        contents = [content_hashes(images, trained.hash_version) for images, _ in held.values()]
         return cls(
-            trained=TrainedOn.of(train),
+            trained=trained,
             trained_groups=_pack(_name_hashes(sorted(set(groups) - {""})[:READ_LIMIT])),
             held_names={split: _pack(names) for split, (_, names) in held.items()},
             held_contents=_pack(np.concatenate(contents)) if contents else "",
-            **settings,
+            **more,
         )
 
     def warn_of_groups(self, name: str, groups: Iterable[str]) -> None:
@@ -106,7 +107,8 @@ class SavedSplit(BaseModel):
         if not any(mask.any() for mask in masks.values()):
             return {}
         then = _unpack(self.held_contents)
-        now = content_hashes(images.subset(np.flatnonzero(np.any(list(masks.values()), axis=0))))
+        held = images.subset(np.flatnonzero(np.any(list(masks.values()), axis=0)))
+        now = content_hashes(held, self.trained.hash_version)
         comparable, same = min(len(then), len(now)), len(np.intersect1d(then, now))
         # In the run's own folder they may be resized copies, which must not bring training images into the score.
         if root != self.root and same < comparable / 2:

@@ -76,9 +76,9 @@ class ReidSplits(Splits[IdentityImages]):
             return {f"val/{path.stem}": read_pairs(path) for path in self._own_lists}
         return super()._given(split, findings)
 
-    def _read_given_groups(self, name: str, found: IdentityImages) -> None:
+    def _read_groups(self, name: str, found: IdentityImages) -> None:
         if not isinstance(found, ListedPairs):
-            super()._read_given_groups(name, found)
+            super()._read_groups(name, found)
 
     def validates_on_benchmark(self) -> bool:
         """Whether the data's own queries and gallery, which are its test set, are the validation set too."""
