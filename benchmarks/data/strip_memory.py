@@ -11,8 +11,8 @@ from multiprocessing import get_context
 from PIL import Image
 
 from benchmarks.common import print_table, resident
-from lightning_recipes.data.images import for_scoring, read_image, scoring_view
-from lightning_recipes.schema.spec import InputSpec
+from lightning_recipes.data.images import for_scoring, read_image
+from lightning_recipes.schema.spec import InputSpec, scoring_view
 
 SIZES = ((20_000, 1), (2_000, 1), (500, 375))
 

@@ -10,8 +10,7 @@ from lightning_recipes.classification.augment import transforms as augment
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.classification.module import ClassificationModule
-from lightning_recipes.data.images import scoring_view
-from lightning_recipes.schema.spec import InputSpec
+from lightning_recipes.schema.spec import InputSpec, scoring_view
 from support.classification import train_tiny
 from support.runs import assert_identical
 

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from lightning_recipes import RecipeError
-from lightning_recipes.data.images import for_scoring, read_image, scoring_view, to_tensor
-from lightning_recipes.schema.spec import InputSpec
+from lightning_recipes.data.images import for_scoring, read_image, to_tensor
+from lightning_recipes.schema.spec import InputSpec, scoring_view
 from support.databases import as_file, photo
 
 PIXELS = photo(0, 40, 56)

@@ -54,16 +54,22 @@ def check_arguments(
             raise RecipeError(f"Unknown key {prefix}.{name}: {owner} takes no such argument.{hint}")
 
 
-def construct(function: Callable[..., Any], arguments: Mapping[str, Any], prefix: str, *first: Any) -> Any:
-    """Call a constructor with a user's arguments, and word its refusal as ours."""
+def construct(
+    function: Callable[..., Any], arguments: Mapping[str, Any], prefix: str, *first: Any, stored: Mapping[str, Any] = {}
+) -> Any:
+    """Calls a constructor, and words its refusal as ours.
+
+    `arguments` come from a config that is the user's or is trusted, so each `_target_` in them is built. `stored`
+    ones come from a model's own files. They lie beneath the others, and are passed as the plain data that they are.
+    """
     arguments = dict(arguments)
     recursive = arguments.pop("_recursive_", True)
     check_arguments(function, arguments, prefix)
     try:
-        return function(*first, **(with_objects(arguments, prefix) if recursive else arguments))
+        return function(*first, **{**stored, **(with_objects(arguments, prefix) if recursive else arguments)})
     except (TypeError, ValueError, AssertionError, ImportError) as error:
         owner = getattr(function, "__name__", "the constructor")
-        given = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+        given = ", ".join(f"{name}={value!r}" for name, value in {**stored, **arguments}.items())
         raise RecipeError(f"{prefix}: {owner}({given}) failed: {first_line(error)}") from error
 
 

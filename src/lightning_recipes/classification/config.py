@@ -10,7 +10,7 @@ from lightning_recipes.schema.data import DataConfig, ImageSize, Labels, LowAndH
 from lightning_recipes.schema.optimizer import EmaConfig
 from lightning_recipes.schema.recipe import ModelConfig, PredictOptions, RecipeConfig
 from lightning_recipes.schema.section import Duration, Fraction, PathText, Replaceable, Section
-from lightning_recipes.schema.spec import Interpolation
+from lightning_recipes.schema.spec import ChannelMeans, ChannelStds, Interpolation
 
 DIRECTIONS: dict[str, Literal["min", "max"]] = {"top1": "max", "top5": "max", "balanced_accuracy": "max", "loss": "min"}
 TAG_DIRECTIONS: dict[str, Literal["min", "max"]] = {"map": "max", "f1": "max", "loss": "min"}
@@ -34,9 +34,9 @@ class ClassificationDataConfig(DataConfig):
     """The central share of the resized image that is scored. By default the weights' own, or 0.875."""
     interpolation: Interpolation | None = None
     """The resize filter. By default the weights' own, or bilinear."""
-    mean: Annotated[list[float], Field(min_length=3, max_length=3)] | None = None
+    mean: ChannelMeans | None = None
     """Of each channel, in [0, 1]. By default the weights' own, or ImageNet's."""
-    std: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=3, max_length=3)] | None = None
+    std: ChannelStds | None = None
     """Of each channel. By default the weights' own, or ImageNet's."""
     pixel_range: LowAndHigh | None = None
     """The stored values that mean black and white, such as `[0, 1023]`. By default those of each file's type."""

@@ -73,6 +73,7 @@ class ClassificationDataModule(SplitDataModule[LabelledImages]):
         **data: Any,
     ) -> None:
         keys = {"root": root, **data}
+        self._keys = dict(keys)
         datasets = take_datasets(keys)
         config = self.checked_config(keys)
         if config.backend == "dali":
@@ -90,8 +91,31 @@ class ClassificationDataModule(SplitDataModule[LabelledImages]):
             classes = _class_list(sets, config.num_classes, imagenet_head, source.held)
         elif origin and not sets["train"].numbered:
             classes = _extended(classes, _class_list(sets, None, False, source.held))
+        self.stated_classes = list(dict.fromkeys(name for found in sets.values() for name in found.stated))
+        """The data's own list of classes, in its order and with those that no image has. Folders give none."""
         self.facts = ClassificationFacts(classes=list(classes), multi_label=config.multi_label)
         self.add_sets(source, {n: _readable(n, found) for n, found in sets.items()} if config.skip_unreadable else sets)
+
+    def _reopened(self, **keys: Any) -> "ClassificationDataModule":
+        return ClassificationDataModule(spec=self.spec, classes=self.classes, **self._keys, **keys)
+
+    def setup(self, stage: str) -> None:
+        if self.trainer and hasattr(module := self.trainer.lightning_module, "match_classes"):
+            module.match_classes(self)
+
+    def use_classes(self, classes: Sequence[str]) -> None:
+        """Numbers the labels by a network's own list of classes, which must have all those of the data."""
+        if list(classes) == self.classes:
+            return
+        for found in self._found.values():
+            class_positions(found, classes)  # It refuses before anything has changed.
+        self.facts.classes, self.scored_sets = list(classes), {"val": [], "test": []}
+        for name, found in self._found.items():
+            if name == "train":
+                self.train_set = self.samples(name, found)
+                self.facts.fingerprint = self._fingerprint(self.facts.split.trained, self._saved_split)
+            else:
+                self.add_scored(self.samples(name, found))
 
     def samples(self, name: str, found: LabelledImages) -> ClassSamples:
         augment = self.augment if name == "train" else None
@@ -188,10 +212,9 @@ def _class_list(
         return list(synsets())
     if imagenet_head and train and train.numbered and train.in_order() == [str(n) for n in range(len(synsets()))]:
         return list(synsets())
-    names = train.in_order() if train else sorted({name for found in sets.values() for name in found.in_order()})
-    if train and held:  # A fold or a group may hold all the images of a rare class.
-        known = {*names, *(name for found in held.values() for name in found.in_order())}
-        names = sorted(known, key=int if train.numbered and not train.multi_label else str)
+    # A fold or a group may hold all the images of a rare class.
+    first, *others = [train, *held.values()] if train else sets.values()
+    names = first.ordered({name for found in (first, *others) for name in found.in_order()})
     if count is not None and count < len(names):
         raise RecipeError(f"data.num_classes={count} is less than the {len(names):,} classes in the data.")
     return [*names, *(f"unused_{position}" for position in range(len(names), count or 0))]

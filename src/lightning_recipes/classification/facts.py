@@ -3,7 +3,6 @@
 from lightning_recipes.classification.confidence.calibration import Calibration
 from lightning_recipes.classification.confidence.references import References
 from lightning_recipes.classification.config import ClassificationDataConfig
-from lightning_recipes.classification.imagenet import IMAGENET_CLASSES, synsets
 from lightning_recipes.core.facts import Facts
 from lightning_recipes.schema.spec import InputSpec
 
@@ -19,10 +18,6 @@ class ClassificationFacts(Facts):
     """Of these very weights, if they were validated on images that may select."""
     references: References | None = None
     """Of these very weights too. A run adds them to `best.ckpt` when it finishes."""
-
-    @property
-    def is_imagenet(self) -> bool:
-        return len(self.classes) == IMAGENET_CLASSES and self.classes == list(synsets())
 
 
 def spec_for(config: ClassificationDataConfig, base: InputSpec) -> InputSpec:

@@ -4,8 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -31,7 +33,7 @@ from lightning_recipes.classification.probe import ProbeStart
 from lightning_recipes.classification.teacher import Teacher
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.optimization.averaging import AveragingModule
-from lightning_recipes.core.optimization.losses import build_loss
+from lightning_recipes.core.optimization.losses import Loss, parse_loss
 from lightning_recipes.core.overriding import is_ours
 from lightning_recipes.core.scoring.records import Records
 from lightning_recipes.data.samples import images_and_labels
@@ -52,14 +54,14 @@ class ClassificationModule(AveragingModule):
             `model.*` keys of a recipe.
         num_classes: The outputs of a network that is given by name.
         spec: The network's input, such as the DataModule's `spec`.
-        loss: The `loss.*` keys of a recipe.
+        loss: Any callable of (logits, labels), or the `loss.*` keys of a recipe.
         augment: The `augment.*` keys. The module does the mixing, and the DataModule the rest.
         head: The `head.*` keys.
         freeze_batchnorm: Leave batch norm as it is, statistics included.
         ema: The `ema.*` keys. The averaged network is then `module.ema.module`.
         teacher: A network to distil from.
         monitor: The score by which raw and averaged weights are compared. With None, the averaged ones win.
-        classes: The names of the outputs, for `explain`.
+        classes: The names of the outputs. By default the data's. Our DataModule numbers its labels by them.
         multi_label: The labels are N×classes, with a 1 for each of an image's tags.
         calibrate: Fit `calibration` at each validation in training, unless `monitor` is None.
         **training: Those of `TaskModule`: `optimizer`, `schedule`, `seed`, `score_in_fp32` and `metrics`.
@@ -78,7 +80,7 @@ class ClassificationModule(AveragingModule):
         num_classes: int | None = None,
         *,
         spec: InputSpec | None = None,
-        loss: LossConfig | Mapping[str, Any] | None = None,
+        loss: LossConfig | Mapping[str, Any] | Loss | None = None,
         augment: AugmentConfig | Mapping[str, Any] | None = None,
         head: HeadConfig | Mapping[str, Any] | None = None,
         freeze_batchnorm: bool = False,
@@ -94,8 +96,7 @@ class ClassificationModule(AveragingModule):
         super().__init__(built, input_spec, **training)
         self.network_config = network_config
         self.output_count = all_logits(output_of(built, self.spec))[0].shape[1]
-        self.loss_config = checked(LossConfig, loss, "loss.")
-        self.own_loss = build_loss(self.loss_config, label_smoothing=self.loss_config.label_smoothing)
+        self.loss_config, self.own_loss = parse_loss(LossConfig, loss, "label_smoothing")
         self.own_metrics = metrics.classification_metrics(self.output_count)
         self.augment_config = checked(AugmentConfig, augment, "augment.")
         self.head_config = checked(HeadConfig, head, "head.")
@@ -108,6 +109,7 @@ class ClassificationModule(AveragingModule):
         self._try_crop_sizes()
         self.keep_average(ema, monitor)
         self._calibrations: dict[str, Calibration | None] = {}
+        self._saved_classes: Sequence[str] = ()
 
     def forward(self, images: Tensor) -> Tensor:
         """The logits of the weights that are being trained."""
@@ -252,10 +254,16 @@ class ClassificationModule(AveragingModule):
             details["notes"].append(note)
         return details
 
-    # Checkpoints
+    # Class names and checkpoints
+
+    def match_classes(self, data: Any) -> None:
+        """Has our DataModule number its labels as this module's outputs are, if it has no other classes."""
+        names = list(self.classes or self._saved_classes)
+        if hasattr(data, "use_classes") and set(data.classes) <= set(names):
+            data.use_classes(names)
 
     def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        names = list(self.classes or getattr(getattr(self.trainer, "datamodule", None), "classes", None) or ())
+        names = list(self.classes or _data_classes(self.trainer) or self._saved_classes)[: self.output_count]
         classes = [
             *map(str, names),
             *(f"unused_{n}" if names else str(n) for n in range(len(names), self.output_count)),
@@ -272,11 +280,25 @@ class ClassificationModule(AveragingModule):
             checkpoint["teacher_fingerprint"] = self.teacher.fingerprint
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        facts = checkpoint.get(DESCRIPTION_KEY, {}).get("facts", {})
+        self._saved_classes = () if facts.get("numbered") else facts.get("classes", ())
+        self.match_classes(getattr(internals.trainer_of(self), "datamodule", None))
         super().on_load_checkpoint(checkpoint)
-        saved = checkpoint.get(DESCRIPTION_KEY, {}).get("facts", {}).get("calibration")
+        saved = facts.get("calibration")
         self.calibration = Calibration.model_validate(saved) if saved else None
         if self.teacher and checkpoint.get("teacher_fingerprint") not in (None, self.teacher.fingerprint):
             raise RecipeError(
                 "The teacher's weights are not those that this run started with. Restore them, or name their new "
                 "place with teacher.checkpoint or teacher.init_from."
             )
+
+
+def _data_classes(trainer: pl.Trainer) -> Sequence[str]:
+    """The `classes` of the DataModule, or of a loader's data set, which may lie inside a `Subset`."""
+    loaders = CombinedLoader([trainer.train_dataloader, trainer.val_dataloaders]).flattened
+    for holder in (getattr(trainer, "datamodule", None), *loaders):
+        while holder is not None and not hasattr(holder, "classes"):
+            holder = getattr(holder, "dataset", None)
+        if isinstance(names := getattr(holder, "classes", None), Sequence | np.ndarray) and len(names):
+            return list(names)
+    return ()

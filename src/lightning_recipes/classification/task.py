@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.console import say
+from lightning_recipes.base.errors import RecipeError, some
 from lightning_recipes.classification.config import DIRECTIONS, TAG_DIRECTIONS, ClassificationConfig, ClassifierOptions
 from lightning_recipes.classification.facts import ClassificationFacts, spec_for
-from lightning_recipes.classification.imagenet import IMAGENET_CLASSES, synsets
 from lightning_recipes.classification.networks import NETWORKS, all_logits, teacher_architecture
 from lightning_recipes.classification.predictor import Classifier
+from lightning_recipes.classification.starting_head import StartingHead
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.core.task import Task
+from lightning_recipes.networks.architecture import find_for_recipe
+from lightning_recipes.networks.layers import layers_of
 from lightning_recipes.networks.probing import choose_memory_format, output_of
-from lightning_recipes.networks.weights import Weights, with_new_rows
+from lightning_recipes.networks.weights import Weights, load_weights, under_network_keys, with_new_rows
 from lightning_recipes.networks.zoo import find_architecture
 from lightning_recipes.schema.spec import InputSpec
 
@@ -35,27 +39,34 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
     facts_type = ClassificationFacts
     predict_options_type = ClassifierOptions
     directions = DIRECTIONS
+    # These two are set as the starting weights are loaded. A resume leaves them, since those may be gone.
     _loaded: ClassificationFacts | None = None
-    """The facts of `init_from`, once its head is loaded. A resume leaves them out, since that file may be gone."""
+    """The facts of `init_from`, if its head was kept."""
+    _has_new_head = False
 
     def __init__(self, config: ClassificationConfig) -> None:
         super().__init__(config)
         if config.data.multi_label:
             self.directions = TAG_DIRECTIONS  # type: ignore[misc]
-        self.architecture = find_architecture(config.model, NETWORKS)
+        self.architecture = find_for_recipe(self.config, partial(find_architecture, own=NETWORKS))
         self.architecture.pin(self.config.model)
         if (teacher := self.config.teacher) and not teacher.checkpoint:
             found = teacher_architecture(teacher)
             teacher.pretrained, teacher.definition = found.tag or teacher.pretrained, found.definition
 
+    @cached_property
+    def _head(self) -> StartingHead:
+        """The starting weights' head, unless one of our checkpoints names its classes."""
+        if (weights := self.initial_weights) is None:
+            return StartingHead.published(self.architecture, str(self.config.model.name))
+        if self.config.init_exclude:
+            return StartingHead(str(weights.path))
+        return StartingHead.in_file(weights, self.architecture)
+
     @property
-    def _has_imagenet_head(self) -> bool:
-        """Whether the starting weights come with ImageNet's classifier."""
-        if self.initial_weights is None:
-            return self.architecture.weights_classes == IMAGENET_CLASSES
-        # Someone else's file names no classes, but one with a layer of 1,000 outputs is ImageNet's.
-        rows = {tensor.shape[:1] for tensor in self.initial_weights.tensors.values()}
-        return not self.config.init_exclude and (IMAGENET_CLASSES,) in rows
+    def _replaces_head(self) -> bool:
+        """Whether this is a fine-tuning recipe, which takes a file's body where its head does not fit the data."""
+        return self.for_training and (self.config.head.probe or self.config.head.fit) and not self.config.init_exclude
 
     @property
     def _initial_classes(self) -> list[str] | None:
@@ -64,6 +75,8 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         if not facts or self.config.init_exclude:
             return None
         if (tags := facts.get("multi_label", False)) != self.config.data.multi_label:
+            if self._replaces_head:
+                return None
             raise RecipeError(
                 f"The head in init_from was trained with data.multi_label={str(tags).lower()}. Set the same, or name "
                 "the head in init_exclude, as in [fc], to train a new one."
@@ -73,6 +86,38 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
     @property
     def _origin(self) -> ClassificationFacts | None:
         return ClassificationFacts.model_validate(self.origin_facts) if self.origin_facts else None
+
+    def initial_network(self, spec: InputSpec, facts: ClassificationFacts) -> nn.Module:
+        """It keeps the starting weights' head where that fits the data's classes."""
+        if (weights := self.initial_weights) is None:
+            return super().initial_network(spec, facts)
+        network = self._network_for(weights, spec, facts)
+        if new := self._head_to_replace(network, weights, spec, facts):
+            say(f"Head     {some(new)} is new, since {weights.path.name} has no head for the data's classes.")
+            load_weights(network, weights, new)
+        else:
+            self.load_initial_weights(network, weights)
+        self._has_new_head = bool(new or self.config.init_exclude)
+        return network
+
+    def _network_for(self, weights: Weights, spec: InputSpec, facts: ClassificationFacts) -> nn.Module:
+        return self.network(spec, facts, pretrained=False)
+
+    def _head_to_replace(
+        self, network: nn.Module, weights: Weights, spec: InputSpec, facts: ClassificationFacts
+    ) -> list[str]:
+        """The layers of the head, if a fine-tuning recipe cannot use the file's."""
+        old = self._initial_classes
+        if not self._replaces_head or (old and facts.classes[: len(old)] == old):
+            return []
+        given, wanted = under_network_keys(network, weights), network.state_dict()
+        unfit = {key for key in wanted if key not in given or given[key].shape != wanted[key].shape}
+        has_names = bool(self._origin and not self._origin.numbered) or self._head.is_named
+        has_other_names = has_names and list(self._head.names) != facts.classes
+        if not (unfit or has_other_names):
+            return []
+        head = self.architecture.head_keys(network, len(facts.classes), spec)
+        return layers_of(head) if has_other_names or unfit.intersection(head) else []
 
     def load_initial_weights(self, network: nn.Module, weights: Weights) -> None:
         """Classes that the data adds to those of one of our runs get new rows after the old ones."""
@@ -109,34 +154,69 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
     def data(
         self, spec: InputSpec, splits: Collection[str], saved: ClassificationFacts | None
     ) -> ClassificationDataModule:
-        from lightning_recipes.classification.data import ClassificationDataModule
         from lightning_recipes.classification.samples import UnknownClasses
 
-        config = self.config
         if saved:
             self._check_kind(saved)
-        classes = (None if saved.numbered else saved.classes) if saved else self._initial_classes
-        if classes is None and (saved or config.init_from) and "train" not in splits and not self._has_imagenet_head:
-            # The file names no classes, and the set that is scored may lack some.
-            with suppress(RecipeError):
-                classes = self.data(spec, ["train"], None).classes
+        if classes := (None if saved.numbered else saved.classes) if saved else self._initial_classes:
+            try:
+                return self._data(spec, splits, saved, classes=classes)
+            except UnknownClasses as error:
+                if saved:
+                    raise
+                if not self._replaces_head:
+                    raise RecipeError(f"{error} To train a new head, name it in init_exclude, as in [fc].") from None
+                return self._data(spec, splits, saved)
+        head = StartingHead.of_size("the checkpoint", len(saved.classes)) if saved else self._head
+        data = self._data(spec, splits, saved, imagenet_head=head.is_imagenet)
+        if self._match_by_name(head, data):
+            say(f"Head     The outputs of {head.source} match the classes by name.")
+        elif head.is_named and not self.for_training:
+            raise head.unknown(data.classes)
+        elif not head.is_named and (saved or self.config.init_from or not self.for_training):
+            self._match_by_position(head, data, spec)
+        return data
+
+    def _data(
+        self, spec: InputSpec, splits: Collection[str], saved: ClassificationFacts | None, **head: Any
+    ) -> ClassificationDataModule:
+        from lightning_recipes.classification.data import ClassificationDataModule
+
+        return ClassificationDataModule(
+            **self.config.data.model_dump(),
+            spec=spec,
+            augment=self.config.augment,
+            origin=None if saved or "train" not in splits else self._origin,
+            splits=splits,
+            saved_split=self.saved_split(splits, saved),
+            test_as_val=self.config.checkpointing.best == "last",
+            seed=self.config.seed,
+            **head,
+        )
+
+    def _match_by_name(self, head: StartingHead, data: ClassificationDataModule) -> bool:
+        """A head scores any of its classes. It is trained further only on all of them."""
+        from lightning_recipes.classification.samples import UnknownClasses
+
+        if not head.names or (self.for_training and sorted(head.names) != sorted(data.classes)):
+            return False
         try:
-            return ClassificationDataModule(
-                **config.data.model_dump(),
-                spec=spec,
-                augment=config.augment,
-                classes=classes,
-                origin=None if saved or "train" not in splits else self._origin,
-                imagenet_head=classes is None and self._has_imagenet_head,
-                splits=splits,
-                saved_split=self.saved_split(splits, saved),
-                test_as_val=config.checkpointing.best == "last",
-                seed=config.seed,
-            )
-        except UnknownClasses as error:
-            if classes and not saved:
-                raise RecipeError(f"{error} To train a new head, name it in init_exclude, as in [fc].") from None
-            raise
+            data.use_classes(head.names)
+        except UnknownClasses:
+            return False
+        return True
+
+    def _match_by_position(self, head: StartingHead, data: ClassificationDataModule, spec: InputSpec) -> None:
+        """Outputs with no names follow the data's own list of classes, or else the order of its training set."""
+        whole = data
+        if data.train_set is None and head.sizes and len(data.stated_classes) not in head.sizes:
+            with suppress(RecipeError):  # The set that is scored may lack some classes.
+                whole = self._data(spec, ["train"], None)
+        fits_list = len(whole.stated_classes) in head.sizes and not self.config.data.multi_label
+        data.use_classes(whole.stated_classes if fits_list else whole.classes)
+        if len(data.classes) in head.sizes:
+            order = "the order that the data states" if whole.stated_classes else "the order of their names or numbers"
+            say(f"Head     The outputs of {head.source} are taken for the classes in {order}: {some(data.classes)}.")
 
     def _check_kind(self, facts: ClassificationFacts) -> None:
         if facts.multi_label != self.config.data.multi_label:
@@ -152,28 +232,35 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         return self._classes_without_data().model_copy(update={"multi_label": self.config.data.multi_label})
 
     def _classes_without_data(self) -> ClassificationFacts:
-        if classes := self._initial_classes or (self._has_imagenet_head and list(synsets())):
+        if classes := self._initial_classes:
             return ClassificationFacts(classes=classes)
+        head = self._head
+        if head.names and (head.is_named or head.is_imagenet or not self.config.data.root):
+            return ClassificationFacts(classes=list(head.names))
         if self.config.data.root:
             return self.data(self.initial_spec(), ["train"], None).facts
         if self.origin_facts and not self.config.init_exclude:
             return ClassificationFacts.model_validate(self.origin_facts)
-        if count := self.config.data.num_classes:
+        if count := self.config.data.num_classes or (not self.config.init_from and self.architecture.weights_classes):
             return ClassificationFacts(classes=[str(position) for position in range(count)])
+        if self.config.model.pretrained and not self.config.init_from:
+            raise RecipeError(f"{head.source} has no head, and so no classes. Fine-tune it: recipe=finetune_frozen.")
         raise RecipeError(
             "No weights with class names were given. Use checkpoint=RUN or model.pretrained=true; with "
             "init_from=FILE, add data.root=DIR or data.num_classes=N."
         )
 
     def check_scorable(self, facts: ClassificationFacts) -> None:
-        if self.config.init_from is None and not (self._has_imagenet_head and facts.is_imagenet):
-            raise RecipeError(
-                "The pretrained head does not know this data's classes, so its scores would be random. Name the "
-                "folders by ImageNet synset, such as n01440764, or train on the data first."
-            )
+        if self._has_new_head:
+            raise self._head.unknown(facts.classes)
+        if not self._initial_classes and (tags := self._head.multi_label) not in (None, self.config.data.multi_label):
+            raise RecipeError(f"The head of {self._head.source} needs data.multi_label={str(tags).lower()}.")
 
     def network(self, spec: InputSpec, facts: ClassificationFacts, *, pretrained: bool) -> nn.Module:
-        keep_head = self._keeps_published_head(facts)
+        keep_head = False
+        if pretrained and self.architecture.tag:
+            keep_head = self._keeps_published_head(facts)
+            self._has_new_head = not keep_head
         network = self.architecture.build(len(facts.classes), spec, pretrained=pretrained, keep_head=keep_head)
         if self.config.model.target or "num_classes" in self.config.model.args:
             choose_memory_format(network, spec)
@@ -186,7 +273,9 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         return network
 
     def _keeps_published_head(self, facts: ClassificationFacts) -> bool:
-        return self.architecture.weights_classes == IMAGENET_CLASSES and facts.is_imagenet
+        head = self._head
+        by_position = not (self.for_training or head.is_named) and len(facts.classes) in head.sizes
+        return list(head.names) == facts.classes or by_position
 
     def module(
         self, network: nn.Module, spec: InputSpec, facts: ClassificationFacts, *, training: bool
@@ -215,12 +304,11 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
 
         config = self.config
         trained = bool(config.init_from or config.model.pretrained)
-        new_head = config.init_exclude if config.init_from else not self._keeps_published_head(facts)
         added = self._loaded and not self._loaded.numbered and len(facts.classes) > len(self._loaded.classes)
         return {
             "loss": config.loss,
             "augment": config.augment,
-            "head": config.head if config.head.fit or (trained and (new_head or added)) else None,
+            "head": config.head if config.head.fit or self._has_new_head or added else None,
             "freeze_batchnorm": config.freeze_batchnorm and trained,
             "ema": config.ema,
             "teacher": config.teacher and build_teacher(config.teacher, facts.classes, spec, config.data.multi_label),

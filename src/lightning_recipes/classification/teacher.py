@@ -13,6 +13,7 @@ from lightning_recipes.classification.config import DistillationConfig, TeacherC
 from lightning_recipes.classification.feature_cache import digest
 from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.classification.networks import NETWORKS, all_logits, teacher_architecture
+from lightning_recipes.classification.starting_head import StartingHead
 from lightning_recipes.networks.allocation import build_for
 from lightning_recipes.networks.architecture import Architecture
 from lightning_recipes.networks.checkpoints import read_checkpoint
@@ -72,26 +73,40 @@ class Teacher:
 def build_teacher(
     config: TeacherConfig, classes: Sequence[str], student: InputSpec, multi_label: bool = False
 ) -> Teacher:
+    """The teacher's outputs are matched to the student's `classes` by name, where its weights have names."""
     if config.checkpoint:
-        network, spec = _from_run(Path(config.checkpoint), classes, multi_label)
+        network, spec, known = _from_run(Path(config.checkpoint), classes, multi_label)
     else:
         architecture = teacher_architecture(config)
         # A file alone says nothing of its preprocessing.
         spec = architecture.spec_for_file() or student
         if config.init_from:
-            network = _from_file(architecture, Path(config.init_from), len(classes), spec)
-        elif architecture.weights_classes == len(synsets()):
-            _require_same(list(synsets()), classes, f"teacher.name={config.name}")
+            network, known = _from_file(architecture, Path(config.init_from), classes, spec)
+        elif (head := StartingHead.published(architecture, str(config.name))).is_named:
+            _require_same(known := head.names, classes, f"teacher.name={config.name}")
             network = architecture.build(len(classes), spec, pretrained=True, keep_head=True)
         else:
             raise RecipeError(
-                f"teacher.name={config.name} has no head for ImageNet's 1,000 classes. Fine-tune it on this data, "
-                "and give that run as teacher.checkpoint=RUN."
+                f"teacher.name={config.name} has no head for ImageNet's 1,000 classes, nor one with class names. "
+                "Fine-tune it on this data, and give that run as teacher.checkpoint=RUN."
             )
+    if list(known) != list(classes):
+        network = _Renumbered(network, [known.index(name) for name in classes])
     return Teacher(network, spec, temperature=config.temperature, hard_weight=config.hard_weight)
 
 
-def _from_run(path: Path, classes: Sequence[str], multi_label: bool) -> tuple[nn.Module, InputSpec]:
+class _Renumbered(nn.Module):
+    """A classifier whose outputs come in another order."""
+
+    def __init__(self, network: nn.Module, order: Sequence[int]) -> None:
+        super().__init__()
+        self.network, self.order = network, nn.Buffer(torch.tensor(order), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return all_logits(self.network(images))[0][:, self.order]
+
+
+def _from_run(path: Path, classes: Sequence[str], multi_label: bool) -> tuple[nn.Module, InputSpec, Sequence[str]]:
     """`train` has checked that the network's code is trusted. Nothing else of the stored config is used."""
     checkpoint = read_checkpoint(path)
     saved = checkpoint.description
@@ -105,13 +120,18 @@ def _from_run(path: Path, classes: Sequence[str], multi_label: bool) -> tuple[nn
         checkpoint.weights, checkpoint.path, lambda: architecture.build(len(classes), saved.spec, pretrained=False)
     )
     load_weights(network, Weights(checkpoint.path, checkpoint.weights))
-    return network, saved.spec
+    return network, saved.spec, saved.facts["classes"]
 
 
-def _from_file(architecture: Architecture, path: Path, count: int, spec: InputSpec) -> nn.Module:
+def _from_file(
+    architecture: Architecture, path: Path, classes: Sequence[str], spec: InputSpec
+) -> tuple[nn.Module, Sequence[str]]:
     weights = read_weights(path)
     if weights.description:
         raise RecipeError(f"teacher.init_from={path} is one of our checkpoints. Give it as teacher.checkpoint.")
+    head, count = StartingHead.in_file(weights, architecture), len(classes)
+    if head.is_named:
+        _require_same(head.names, classes, f"teacher.init_from={path}")
     network = architecture.build(count, spec, pretrained=False)
     try:
         load_weights(network, weights)
@@ -120,17 +140,17 @@ def _from_file(architecture: Architecture, path: Path, count: int, spec: InputSp
             f"The weights in {path} do not fit the teacher with this data's {count:,} classes. Check teacher.name "
             "and teacher.args, and that the file was trained on the same classes."
         ) from None
-    return network
+    return network, head.names if sorted(head.names) == sorted(classes) else classes
 
 
 def _require_same(known: Sequence[str], classes: Sequence[str], source: str) -> None:
-    if list(known) == list(classes):
+    if sorted(known) == sorted(classes):
         return
     differences = {
         "Only the teacher has": sorted(set(known) - set(classes)),
         "Only the student has": sorted(set(classes) - set(known)),
     }
-    found = " ".join(f"{who} {some(names)}." for who, names in differences.items() if names) or "Their order differs."
+    found = " ".join(f"{who} {some(names)}." for who, names in differences.items() if names)
     if list(known) == list(synsets()) and set(classes) <= set(known):
         fix = "Give the student all of ImageNet's outputs with data.num_classes=1000."
     else:

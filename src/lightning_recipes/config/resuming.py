@@ -50,7 +50,7 @@ def pinned_tags(asked: RecipeConfig, saved: RecipeConfig) -> dict[str, Any]:
     before, wanted = flatten(saved.plain()), flatten(asked.plain())
     tags = [key for key, value in wanted.items() if key.endswith(".pretrained") and value is True]
     definitions = [key for key in ("model.definition", "teacher.definition") if key in wanted]
-    pinned = {key: before[key] for key in (*tags, *definitions) if before.get(key)}
+    pinned = {key: before[key] for key in (*tags, *definitions) if before.get(key) or (key in tags and saved.init_from)}
     return pinned | ({} if saved.optimizer.transformer_lr else {"optimizer.transformer_lr": None})
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -67,7 +68,11 @@ class ImageDataModule(SplitDataModule[_Images]):
         sets = source.read(splits)
         source.findings.settle()
         self._samples = {name: samples(name, found.images) for name, found in sets.items()}
+        self._make_samples = samples
         self.add_sets(source, sets)
+
+    def _reopened(self, **keys: Any) -> "ImageDataModule":
+        return ImageDataModule(self.config, self._make_samples, **keys)
 
     def samples(self, name: str, found: _Images) -> Samples:
         return self._samples[name]

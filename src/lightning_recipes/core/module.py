@@ -1,6 +1,6 @@
 """The base of every task's LightningModule."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
@@ -34,7 +34,7 @@ from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 from lightning_recipes.schema.trust import remember
 
-_STATE_KEY = "task_module"
+_STATE_KEY, _LOSS_OBJECT_KEY = "task_module", "loss_was_object"
 
 
 class TaskModule(ScoredModule):
@@ -99,6 +99,7 @@ class TaskModule(ScoredModule):
         self._means = RunningMeans()
         self._step_lr: dict[str, float] = {}
         self._saved_group_sizes: list[int] = []
+        self._has_seen_batch, self._has_loss_object = False, callable(given.get("loss"))
 
     @property
     def seed(self) -> int:
@@ -123,6 +124,28 @@ class TaskModule(ScoredModule):
     def normalized(self, images: Tensor) -> Tensor:
         """Integer images are normalised by the spec. Floats come from another loader, which has done so."""
         return images if images.is_floating_point() else self.normalize(images)
+
+    def _check_first_batch(self, batch: Any) -> None:
+        """Warns if the user's loader prepares images otherwise than `load` and the commands will, by the spec."""
+        if self._has_seen_batch or (isinstance(batch, Mapping) and "set" in batch):
+            return
+        self._has_seen_batch = True
+        images = (
+            batch.get("image") if isinstance(batch, Mapping) else batch[0] if isinstance(batch, Sequence) else batch
+        )
+        if not (isinstance(images, Tensor) and images.ndim == 4 and not images.is_meta):
+            return
+        if images.is_floating_point() and min(self.spec.mean) > 0 and images.min() >= 0:
+            warn(
+                "The loader's images are floats with no negative value, so they do not look normalised. The module "
+                "takes floats as they are, while `load`, `predict` and `export` normalise. Use PILToTensor() in place "
+                f"of ToTensor(), or add Normalize({list(self.spec.mean)}, {list(self.spec.std)})."
+            )
+        if self.spec.size and (size := tuple(images.shape[2:])) != self.spec.size:
+            warn(
+                f"The loader's images are {size[0]}×{size[1]}, while `load`, `predict` and `export` will make them "
+                f"{self.spec.size[0]}×{self.spec.size[1]}. To have the same, give the module spec={{'size': {size}}}."
+            )
 
     def forward(self, images: Tensor) -> Any:
         return self.network(self.normalized(images))
@@ -186,6 +209,7 @@ class TaskModule(ScoredModule):
         set_rates(self.trainer)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        self._check_first_batch(batch)
         step, part = self.global_step, batch_idx % self.trainer.accumulate_grad_batches
         seed_generators(step_seed(self.seed, step, part, self.global_rank), self.device)
         if part == 0:
@@ -207,6 +231,10 @@ class TaskModule(ScoredModule):
             self.trainer.progress_bar_metrics["train/loss"] = means["train/loss"]
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         self.log_row(self._step_lr | ({"train/loss_scale": scaler.get_scale()} if scaler else {}))
+
+    def score_batch(self, batch: Any, dataloader_idx: int = 0) -> None:
+        self._check_first_batch(batch)
+        super().score_batch(batch, dataloader_idx)
 
     @property
     def steps_per_epoch(self) -> Any:
@@ -247,6 +275,8 @@ class TaskModule(ScoredModule):
         for key in checkpoint.keys() & {self.CHECKPOINT_HYPER_PARAMS_KEY}:
             # A subclass's own `save_hyperparameters()` may have added objects.
             checkpoint[key] = dict.fromkeys({"network"} & checkpoint[key].keys()) | plain_arguments(checkpoint[key])
+        if self._has_loss_object:
+            checkpoint[_LOSS_OBJECT_KEY] = True
         if "optimizer_states" in checkpoint:
             checkpoint[_STATE_KEY] = {"means": self._means.state_dict(), "tuned_lr": self._tuned_lr}
         if self.task_name and DESCRIPTION_KEY not in checkpoint:  # A run's callback has written its own.
@@ -257,6 +287,10 @@ class TaskModule(ScoredModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         state, trainer = checkpoint.get(_STATE_KEY, {}), internals.trainer_of(self)
         self._tuned_lr = self._tuned_lr or state.get("tuned_lr")
+        if checkpoint.get(_LOSS_OBJECT_KEY) and not self._has_loss_object:
+            warn("The checkpoint's loss was an object, which it cannot hold. To train on with it, pass loss= again.")
+            for key in [key for key in checkpoint["state_dict"] if key.startswith("own_loss.")]:
+                del checkpoint["state_dict"][key]
         if isinstance(data := getattr(trainer, "datamodule", None), TaskDataModule):
             data.warn_if_changed(Facts.model_validate(checkpoint.get(DESCRIPTION_KEY, {}).get("facts", {})))
         if trainer and trainer.state.fn == "fit":

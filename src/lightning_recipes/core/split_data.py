@@ -1,7 +1,7 @@
 """The DataModule of a data set on disk: reading its splits, checking them, and saving how it was divided."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, Generic
 
@@ -12,7 +12,7 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.facts import Facts
 from lightning_recipes.data.demos import Writers, resolve_demo
-from lightning_recipes.data.samples import Samples
+from lightning_recipes.data.samples import Batch, Samples
 from lightning_recipes.data.scanning import content_hashes, digest
 from lightning_recipes.data.splits.groups import group_hashes
 from lightning_recipes.data.splits.holder import S
@@ -41,6 +41,19 @@ class SplitDataModule(TaskDataModule, Generic[S]):
     @abstractmethod
     def samples(self, name: str, found: S) -> Samples:
         """One set as the loader takes it. The set named `train` is augmented."""
+
+    @abstractmethod
+    def _reopened(self, **keys: Any) -> TaskDataModule:
+        """Reads the same data again, with other `splits` and `saved_split`."""
+
+    def test_dataloader(self) -> list[Iterable[Batch]]:
+        """Reads the test set now, if it was not among the `splits`."""
+        if not self.scored_sets["test"]:
+            other = self._reopened(
+                splits=["test"], saved_split=self.facts.split if self.train_set else self._saved_split
+            )
+            self.scored_sets["test"], self.groups = other.scored_sets["test"], self.groups | other.groups
+        return super().test_dataloader()
 
     def targets(self, train: S, hash_version: int) -> np.ndarray:
         """A number for each training image's target, by which a resumed run notices changed labels."""

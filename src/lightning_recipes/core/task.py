@@ -44,6 +44,8 @@ class Task(ABC, Generic[C, F]):
     predict_options_type: ClassVar[type[PredictOptions]] = PredictOptions
     directions: ClassVar[dict[str, Literal["min", "max"]]]
     """Each metric that can be monitored, and which way is better."""
+    for_training = True
+    """False where a model is opened to be scored or used, so that no part of it may start afresh."""
 
     def __init__(self, config: C) -> None:
         self.config = config.model_copy(deep=True)

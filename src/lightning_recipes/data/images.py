@@ -1,6 +1,5 @@
 """The one path from a file to pixels, for training, scoring and prediction alike."""
 
-import math
 import os
 import struct
 from pathlib import Path
@@ -14,7 +13,7 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.data.decoding import with_image
 from lightning_recipes.data.depth import decode_deep, default_range, is_cut_by_pillow, is_deep, stretched
 from lightning_recipes.data.stored_files import StoredImage
-from lightning_recipes.schema.spec import InputSpec, PixelRange
+from lightning_recipes.schema.spec import InputSpec, PixelRange, scoring_view
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Tensor
 
@@ -145,20 +144,6 @@ def to_tensor(image: Image.Image) -> Tensor:
 
 def resampling(spec: InputSpec) -> Image.Resampling:
     return Image.Resampling[spec.interpolation.upper()]
-
-
-def scoring_view(width: int, height: int, spec: InputSpec) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
-    """The size to resize an image to and the box to cut from it, rounded as torchvision and timm round."""
-    assert spec.size is not None
-    crop_h, crop_w = spec.size
-    full_h, full_w = (math.floor(side / spec.crop_ratio + 1e-6) for side in spec.size)
-    if spec.resize == "center":
-        if width * full_h <= height * full_w:
-            full_h = full_w * height // width
-        else:
-            full_w = full_h * width // height
-    left, top = round((full_w - crop_w) / 2), round((full_h - crop_h) / 2)
-    return (full_w, full_h), (left, top, left + crop_w, top + crop_h)
 
 
 def for_scoring(image: Image.Image, spec: InputSpec) -> Tensor:

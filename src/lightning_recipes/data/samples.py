@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from lightning_recipes.data.sampling import PADDING, Draw
+from lightning_recipes.data.sampling import PADDING, Draw, seed_generators
 
 Batch = dict[str, Any]
 """A task's own tensors, with `index` (each sample's position in its set) and `set` (the set's name)."""
@@ -32,13 +32,13 @@ class Samples(Dataset, ABC):
 
     @abstractmethod
     def sample(self, index: int, step: int) -> dict[str, Any]:
-        """One sample, with images as integer C×H×W tensors. Draw from torch's generator: it is seeded."""
+        """One sample, with images as integer C×H×W tensors. The global generators are seeded for it."""
 
     def __getitem__(self, draw: Draw) -> Batch:
         samples = []
         for position, index in enumerate(draw.indices.tolist()):
             if draw.seeds is not None:
-                torch.default_generator.manual_seed(int(draw.seeds[position]))
+                seed_generators(int(draw.seeds[position]))
             samples.append(self.sample(0 if index == PADDING else index, draw.step))
         batch = {key: _stack([sample[key] for sample in samples]) for key in samples[0]}
         return {**batch, "index": torch.tensor(draw.indices), "set": self.name}

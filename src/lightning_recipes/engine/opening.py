@@ -96,6 +96,7 @@ class Model:
 
     def __init__(self, source: Source) -> None:
         self.task = find_task(source.config.task)(source.config)
+        self.task.for_training = False
         self.checkpoint: Checkpoint | None = _read_model(source.file) if source.file else None
         for note in self.checkpoint.notes if self.checkpoint else ():
             say(note)

@@ -85,13 +85,9 @@ class Int8(Classification):
         network = super().network(spec, facts, pretrained=pretrained)
         return network if pretrained else stored_copy(network).train()
 
-    def initial_network(self, spec: InputSpec, facts: ClassificationFacts) -> nn.Module:
-        weights = self.initial_weights
-        if weights is None or any(map(is_weight, weights.tensors)):
-            return super().initial_network(spec, facts)
-        network = super().network(spec, facts, pretrained=False)
-        self.load_initial_weights(network, weights)
-        return network
+    def _network_for(self, weights: Weights, spec: InputSpec, facts: ClassificationFacts) -> nn.Module:
+        holds_integers = any(map(is_weight, weights.tensors))
+        return (self.network if holds_integers else super().network)(spec, facts, pretrained=False)
 
     def module(
         self, network: nn.Module, spec: InputSpec, facts: ClassificationFacts, *, training: bool
@@ -110,7 +106,8 @@ class Int8(Classification):
             return module
         if self.config.head.fit:
             raise RecipeError("head.fit is not for int8 training. Run finetune_frozen first, and give init_from=RUN.")
-        if not (self.config.quant.float_phase or self.config.init_from or self._keeps_published_head(facts)):
+        is_untrained = not self.config.init_from and (self._has_new_head or not self.config.model.pretrained)
+        if is_untrained and not self.config.quant.float_phase:
             warn(
                 "The network's head is untrained, so int8 training starts near chance. Fine-tune first and give "
                 "init_from=RUN, or set quant.float_phase."

@@ -1,17 +1,23 @@
-"""What every source of networks offers."""
+"""What every source of networks offers, and the one way in which published weights are loaded."""
 
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from lightning_recipes.base.errors import RecipeError, first_line
-from lightning_recipes.schema.recipe import ModelConfig
+from lightning_recipes.base.console import say
+from lightning_recipes.base.errors import RecipeError, first_line, some
+from lightning_recipes.networks.heads import ClassNames
+from lightning_recipes.networks.layers import layers_of
+from lightning_recipes.schema.recipe import ModelConfig, RecipeConfig
 from lightning_recipes.schema.spec import InputSpec
+
+T = TypeVar("T")
 
 
 class Architecture(ABC):
@@ -32,6 +38,16 @@ class Architecture(ABC):
         """The preprocessing of weights that come from a file, where the network's name tells it."""
         return self.spec() if self.tag or self.definition else None
 
+    def class_names(self) -> ClassNames | None:
+        """The names that the model's own files give its outputs."""
+        return None
+
+    def head_keys(self, network: nn.Module, num_classes: int, spec: InputSpec) -> list[str]:
+        """The tensors of a built network whose shape follows the class count, auxiliary classifiers' too."""
+        with torch.random.fork_rng(devices=[]):
+            wider = self.build(num_classes + 1, spec, pretrained=False).state_dict()
+        return [key for key, value in network.state_dict().items() if key in wider and value.shape != wider[key].shape]
+
     @abstractmethod
     def spec(self) -> InputSpec:
         """The weights' preprocessing; without weights, the classic one at the network's own size."""
@@ -41,14 +57,73 @@ class Architecture(ABC):
         """With `pretrained`, the weights of `tag` are loaded; the classifier's only with `keep_head`."""
 
 
+class LibraryArchitecture(Architecture):
+    """A network of torchvision, timm or transformers. The library reads its weights, and we account for each tensor."""
+
+    def __init__(self, name: str, model: ModelConfig, key: str) -> None:
+        self.name, self.args, self.key = name, model.args, key
+
+    @abstractmethod
+    def untrained(self, num_classes: int, spec: InputSpec) -> nn.Module: ...
+
+    @abstractmethod
+    def published(self, spec: InputSpec) -> Mapping[str, Tensor]:
+        """The tensors that really are in the published file, fitted to `spec`, under the network's keys."""
+
+    def build(self, num_classes: int, spec: InputSpec, *, pretrained: bool, keep_head: bool = False) -> nn.Module:
+        network = self.untrained(num_classes, spec)
+        if not (pretrained and self.tag):
+            return network
+        with downloading(self.name, self.key), torch.random.fork_rng(devices=[]):
+            published = self.published(spec)
+        keep_head = keep_head and bool(self.weights_classes)
+        head = [] if keep_head else self.head_keys(network, num_classes, spec)
+        wanted = {key: value for key, value in network.state_dict().items() if key not in head}
+        loaded = {
+            key: published[key] for key in wanted if key in published and published[key].shape == wanted[key].shape
+        }
+        new = [] if keep_head else _after_last_block(list(wanted), loaded)
+        if unfit := [key for key in wanted if key not in loaded and key not in new]:
+            raise RecipeError(
+                f"The weights of {self.name} do not fit its config and {self.key}.args. They lack {some(unfit)}, or "
+                "hold them in another shape."
+            )
+        network.load_state_dict(loaded, strict=False)
+        untrained = f" The file has no {some(layers_of(new))}, so that is new." if new else ""
+        say(f"Weights  {len(loaded):,} tensors of {self.name}, {'with' if keep_head else 'without'} a head.{untrained}")
+        return network
+
+
+def _after_last_block(keys: list[str], loaded: Mapping[str, Tensor]) -> list[str]:
+    """The layers between the body and the classifier, such as a last norm. A backbone's file may lack those."""
+    in_body = [key in loaded or any(map(str.isdigit, key.split("."))) for key in keys]
+    return keys[len(keys) - in_body[::-1].index(True) :] if loaded else []
+
+
+class NoSuchWeights(RecipeError):
+    """`pretrained` asks for weights that the network's library does not have."""
+
+
 def no_such_weights(model: ModelConfig, key: str, tag: object, tags: Iterable[str]) -> RecipeError:
     known = ", ".join(tags)
     what = f"no weights tagged {tag}. It has {known}" if known else "no published weights"
-    return RecipeError(f"{key}.pretrained: {model.target or model.name} has {what}. For a file, use init_from.")
+    return NoSuchWeights(f"{key}.pretrained: {model.target or model.name} has {what}. For a file, use init_from.")
+
+
+def find_for_recipe(config: RecipeConfig, find: Callable[[Any], T]) -> T:
+    """`find(config.model)`. Beside `init_from`, `model.pretrained=true` is dropped where nothing is published."""
+    try:
+        return find(config.model)
+    except NoSuchWeights:
+        if not (config.init_from and config.model.pretrained is True):
+            raise
+    config.model.pretrained = False
+    return find(config.model)
 
 
 @contextmanager
-def downloading(name: str, key: str) -> Iterator[None]:
+def downloading(name: str, key: str, advice: str | None = None) -> Iterator[None]:
+    """Words the failure of fetching a model's files. `advice` replaces the default fix."""
     # The hub's client logs each retry, and suggests an account, as warnings.
     hub = logging.getLogger("huggingface_hub")
     level = hub.level
@@ -58,13 +133,25 @@ def downloading(name: str, key: str) -> Iterator[None]:
     except RecipeError:
         raise
     except Exception as error:  # Each HTTP client has its own family of errors.
+        if _is_gated(error):
+            raise RecipeError(
+                f"{name} is gated. Accept its terms on its page at huggingface.co, then log in with `hf auth login` "
+                "or set HF_TOKEN."
+            ) from error
         fix = "init_from=FILE, or set model.pretrained=false" if key == "model" else f"{key}.init_from=FILE"
         raise RecipeError(
-            f"Cannot download the pretrained weights of {name}: {first_line(error)}\nFetch the file on another "
-            f"machine and give it as {fix}."
+            f"Cannot download or read the files of {name}: {first_line(error)}\n"
+            + (advice or f"Fetch the weights on another machine and give them as {fix}.")
         ) from error
     finally:
         hub.setLevel(level)
+
+
+def _is_gated(error: BaseException | None) -> bool:
+    """timm and transformers wrap the hub's error in their own."""
+    from huggingface_hub.errors import GatedRepoError
+
+    return error is not None and (isinstance(error, GatedRepoError) or _is_gated(error.__cause__))
 
 
 def saved_definition(model: ModelConfig, source: str) -> dict[str, Any] | None:
@@ -74,15 +161,3 @@ def saved_definition(model: ModelConfig, source: str) -> dict[str, Any] | None:
         return saved if saved and saved["source"] == source else None
     except (ValueError, KeyError, TypeError):
         raise RecipeError("model.definition is damaged. Set it to null, and it is read anew.") from None
-
-
-def timm_spec(published: Mapping[str, Any]) -> InputSpec:
-    """From one of timm's pretrained configs."""
-    return InputSpec().overridden(
-        size=published.get("input_size", (3, 224, 224))[1:],
-        crop_ratio=min(1.0, published.get("crop_pct", 0.875)),
-        resize="squash" if published.get("crop_mode") == "squash" else "center",
-        interpolation=published.get("interpolation", "bicubic"),
-        mean=published.get("mean"),
-        std=published.get("std"),
-    )

@@ -1,6 +1,6 @@
 """Choosing a network's layers by name and by depth."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -13,6 +13,11 @@ _FROZEN = "frozen_statistics"
 def is_named(key: str, patterns: Sequence[str]) -> bool:
     """Whether a pattern matches the key, or a layer that holds it."""
     return any(fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern.rstrip('.')}.*") for pattern in patterns)
+
+
+def layers_of(keys: Iterable[str]) -> list[str]:
+    """The layers that hold these tensors, each once."""
+    return list(dict.fromkeys(key.rsplit(".", 1)[0] for key in keys))
 
 
 def freeze(network: nn.Module, layers: bool | Sequence[str]) -> None:

@@ -57,6 +57,19 @@ def output_of(network: nn.Module, spec: InputSpec) -> Any:
         return network(_example(network, spec))
 
 
+def freeze_unused(network: nn.Module, spec: InputSpec) -> None:
+    """Freezes the parameters that the output does not depend on, since DDP waits for a gradient of each."""
+    with evaluating(network), torch.inference_mode(False), torch.enable_grad():
+        pending, seen = [network(_example(network, spec)).grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    used = {node.variable for node in seen if hasattr(node, "variable")}
+    for parameter in network.parameters():
+        parameter.requires_grad_(parameter in used)
+
+
 def count_flops(network: nn.Module, spec: InputSpec) -> int:
     """Of one image's forward pass. A multiply-add counts as two."""
     from torch.utils.flop_counter import FlopCounterMode  # Slow to import.

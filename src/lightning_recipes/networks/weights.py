@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor, nn
 
@@ -14,8 +14,9 @@ from lightning_recipes.base.errors import RecipeError, first_line, some
 from lightning_recipes.base.paths import utf8_name
 from lightning_recipes.networks.checkpoints import Description, as_checkpoint, checkpoint_file, is_ours, read_torch_file
 from lightning_recipes.networks.checksums import verify_safetensors
+from lightning_recipes.networks.heads import HUB_WEIGHT_FILES, ClassNames, names_of_file
 from lightning_recipes.networks.hub import in_loaded_names
-from lightning_recipes.networks.layers import is_named
+from lightning_recipes.networks.layers import is_named, layers_of
 from lightning_recipes.networks.positions import fit_positions
 
 # Where training scripts keep the state dict inside their checkpoint.
@@ -32,16 +33,19 @@ class Weights:
     tensors: dict[str, Tensor]
     description: Description | None = None
     """Only our own checkpoints have one."""
+    classes: ClassNames | None = None
+    """What another kind of file calls its outputs."""
 
 
 def read_weights(path: Path) -> Weights:
-    path = checkpoint_file(path)
+    path = next(filter(Path.is_file, (path / name for name in HUB_WEIGHT_FILES)), None) or checkpoint_file(path)
     if path.suffix == ".safetensors":
         if path.is_file():
             verify_safetensors(path)
         try:
-            with utf8_name(path) as name:
-                return Weights(path, safetensors.torch.load_file(name))
+            with utf8_name(path) as name, safetensors.safe_open(name, "pt") as file:
+                tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
+                return Weights(path, tensors, classes=names_of_file(path, file.metadata() or {}))
         except (safetensors.SafetensorError, OSError) as error:
             raise RecipeError(f"{path} is missing, cut off or damaged: {first_line(error)}") from None
     content = read_torch_file(path)
@@ -52,7 +56,7 @@ def read_weights(path: Path) -> Weights:
         content = _unwrapped(content, path)
     if not _is_state_dict(content):
         raise RecipeError(f"{path} holds no state dict, bare or under one of {', '.join(_WRAPPERS)}.")
-    return Weights(path, dict(content))
+    return Weights(path, dict(content), classes=names_of_file(path, {}))
 
 
 def _is_state_dict(value: object) -> bool:
@@ -120,12 +124,15 @@ def _own_key(key: str, known: Mapping[str, Tensor]) -> str:
     return key if key in known else key.replace(".module.", ".")
 
 
+def under_network_keys(network: nn.Module, weights: Weights) -> dict[str, Tensor]:
+    """The file's tensors without wrappers' prefixes, and under the names that the network's library gives them."""
+    given = _under_own_keys(weights.tensors, network.state_dict())
+    return given if weights.description else in_loaded_names(network, given)
+
+
 def load_weights(network: nn.Module, weights: Weights, exclude: Sequence[str] = ()) -> None:
     """Load strictly, but for the keys that `exclude` names, and list those."""
-    wanted = network.state_dict()
-    given = _under_own_keys(weights.tensors, wanted)
-    if weights.description is None:
-        given = in_loaded_names(network, given)
+    wanted, given = network.state_dict(), under_network_keys(network, weights)
     given |= fit_positions(network, given, weights.description.spec.size if weights.description else None)
     keys = list({**wanted, **given})
     for pattern in exclude:
@@ -144,7 +151,7 @@ def load_weights(network: nn.Module, weights: Weights, exclude: Sequence[str] = 
         ],
     }
     if any(problems.values()):
-        layers = list(dict.fromkeys(k.split()[0].rsplit(".", 1)[0] for ks in problems.values() for k in ks))
+        layers = layers_of(k.split()[0] for ks in problems.values() for k in ks)
         fix = (
             f"To leave these out, add init_exclude=[{','.join([*exclude, *layers])}]."
             if len(layers) <= 5

@@ -4,19 +4,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_recipes.base.errors import RecipeError, nearest
 from lightning_recipes.base.targets import accepts, construct, import_target, takes_any
-from lightning_recipes.networks.architecture import Architecture, downloading, no_such_weights, timm_spec
+from lightning_recipes.networks.architecture import Architecture, LibraryArchitecture, no_such_weights
 from lightning_recipes.networks.hub import HUB_PREFIX, from_hub
 from lightning_recipes.networks.structures import FAMILIES, Structured
+from lightning_recipes.networks.timm_models import TIMM_PREFIX, NamedTimm
 from lightning_recipes.schema.recipe import ModelConfig
 from lightning_recipes.schema.spec import InputSpec
 
 # timm and torchvision take seconds to import, so each is imported where it is used.
-
-TIMM_PREFIX = "timm/"
 
 
 def find_architecture(
@@ -44,7 +43,7 @@ def find_architecture(
     import timm
 
     if model.name.startswith(TIMM_PREFIX) and timm.is_model(model.name.removeprefix(TIMM_PREFIX)):
-        return _Timm(model, key)
+        return NamedTimm(model, key)
     if model.definition or Path(model.name, "config.json").is_file():
         return from_hub(model, key)
     known = [*own, *FAMILIES, *from_torchvision, *(TIMM_PREFIX + name for name in timm.list_models())]
@@ -73,13 +72,13 @@ class _Factory(Architecture):
         return network
 
 
-class _Torchvision(Architecture):
+class _Torchvision(LibraryArchitecture):
     def __init__(self, model: ModelConfig, key: str) -> None:
         import torchvision
 
-        self.name, self.args, self.key = str(model.name), model.args, key
+        super().__init__(str(model.name), model, key)
         self.choices = torchvision.models.get_model_weights(self.name).__members__
-        self.weights = None
+        self.weights: Any = None
         if model.pretrained:
             tag = "DEFAULT" if model.pretrained is True else model.pretrained.upper()
             if tag not in self.choices:
@@ -99,27 +98,7 @@ class _Torchvision(Architecture):
             std=preset.std,
         )
 
-    def build(self, num_classes: int, spec: InputSpec, *, pretrained: bool, keep_head: bool = False) -> nn.Module:
-        import torchvision
-
-        network = self._fresh(num_classes, spec)
-        if not (pretrained and self.weights):
-            return network
-        with downloading(self.name, self.key):
-            source = torchvision.models.get_model(self.name, weights=self.weights).state_dict()
-        if spec.size and self.name.startswith("vit_"):
-            patch = network.patch_size
-            source = torchvision.models.vision_transformer.interpolate_embeddings(spec.size[0], patch, source)
-        # The classifiers, auxiliary ones too, are the tensors whose shape follows the class count.
-        other = {} if keep_head else self._fresh(num_classes + 1, spec).state_dict()
-        wanted = network.state_dict()
-        body = [key for key, value in wanted.items() if keep_head or value.shape == other[key].shape]
-        if unfit := [key for key in body if key not in source or source[key].shape != wanted[key].shape]:
-            raise RecipeError(f"The weights {self.tag} do not fit {self.name} with these {self.key}.args: {unfit[0]}.")
-        network.load_state_dict({key: source[key] for key in body}, strict=False)
-        return network
-
-    def _fresh(self, num_classes: int, spec: InputSpec) -> Any:
+    def untrained(self, num_classes: int, spec: InputSpec) -> nn.Module:
         import torchvision
 
         # torchvision changes these settings when it loads weights; a saved network must be rebuilt with them.
@@ -133,48 +112,10 @@ class _Torchvision(Architecture):
         builder = torchvision.models.get_model_builder(self.name)
         return construct(builder, {**args, **self.args, "num_classes": num_classes}, f"{self.key}.args")
 
+    def published(self, spec: InputSpec) -> Mapping[str, Tensor]:
+        from torchvision.models import get_model, vision_transformer
 
-class _Timm(Architecture):
-    def __init__(self, model: ModelConfig, key: str) -> None:
-        import timm
-
-        self.args, self.key = model.args, key
-        self.name, _, named_tag = str(model.name).removeprefix(TIMM_PREFIX).partition(".")
-        tag = model.pretrained if isinstance(model.pretrained, str) else named_tag
-        if named_tag and tag != named_tag:
-            raise RecipeError(f"{key}.name={model.name} and {key}.pretrained={tag} name different weights.")
-        tags = [name.partition(".")[2] for name in timm.list_pretrained(f"{self.name}.*")]
-        if (tag and tag not in tags) or (model.pretrained and not tags):
-            raise no_such_weights(model, key, tag, tags)
-        if model.pretrained and not tag:
-            default = timm.get_pretrained_cfg_value(self.name, "tag")
-            tag = default if default in tags else tags[0]
-        published = timm.get_pretrained_cfg(f"{self.name}.{tag}" if tag else self.name, allow_unregistered=False)
-        assert published is not None
-        self.published: Any = published
-        self.names_weights = bool(tag)
-        if model.pretrained:
-            self.tag = published.tag
-            self.weights_classes = published.num_classes - (published.label_offset or 0)
-
-    def spec(self) -> InputSpec:
-        spec = timm_spec(self.published.to_dict())
-        return spec if self.tag else InputSpec(size=spec.size)
-
-    def spec_for_file(self) -> InputSpec | None:
-        return timm_spec(self.published.to_dict()) if self.names_weights else None
-
-    def build(self, num_classes: int, spec: InputSpec, *, pretrained: bool, keep_head: bool = False) -> nn.Module:
-        import timm
-
-        name = f"{self.name}.{self.published.tag}" if self.published.tag else self.name
-        args = {"num_classes": num_classes, **self.args}
-        if self.published.fixed_input_size and spec.size != tuple(self.published.input_size[1:]):
-            args.setdefault("img_size", spec.size)
-        if not (pretrained and self.tag):
-            return construct(timm.create_model, args, f"{self.key}.args", name)
-        with downloading(name, self.key):
-            network = construct(timm.create_model, {**args, "pretrained": True}, f"{self.key}.args", name)
-        if not keep_head and num_classes == self.weights_classes:
-            network.reset_classifier(num_classes)
-        return network
+        source = get_model(self.name, weights=self.weights)
+        if spec.size and self.name.startswith("vit_"):
+            return vision_transformer.interpolate_embeddings(spec.size[0], source.patch_size, source.state_dict())
+        return source.state_dict()

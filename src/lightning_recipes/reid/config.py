@@ -8,7 +8,7 @@ from lightning_recipes.schema.data import DataConfig, ImageSize, Labels, LowAndH
 from lightning_recipes.schema.optimizer import OptimizerConfig
 from lightning_recipes.schema.recipe import ModelConfig, PredictOptions, RecipeConfig
 from lightning_recipes.schema.section import Fraction, PathText, Replaceable, Section
-from lightning_recipes.schema.spec import Interpolation
+from lightning_recipes.schema.spec import ChannelMeans, ChannelStds, Interpolation
 
 AtLeastTwo = Annotated[int, Field(ge=2)]
 
@@ -18,6 +18,10 @@ class ReidDataConfig(DataConfig):
     """An integer or `[height, width]`, which images are stretched to. By default `[256, 128]`."""
     interpolation: Interpolation | None = None
     """The resize filter. By default the weights' own, or bilinear."""
+    mean: ChannelMeans | None = None
+    """Of each channel, in [0, 1]. By default the weights' own, or ImageNet's."""
+    std: ChannelStds | None = None
+    """Of each channel. By default the weights' own, or ImageNet's."""
     pixel_range: LowAndHigh | None = None
     """The stored values that mean black and white, such as `[0, 1023]`. By default those of each file's type."""
     leave_out: Labels = Field(default_factory=list)

@@ -59,6 +59,7 @@ class ReidDataModule(SplitDataModule[IdentityImages]):
         **data: Any,
     ) -> None:
         keys = {"root": root, **data}
+        self._keys = dict(keys)
         datasets = take_datasets(keys)
         config = self.checked_config(keys)
         super().__init__(config, seed)
@@ -76,6 +77,9 @@ class ReidDataModule(SplitDataModule[IdentityImages]):
             self.facts.num_classes, self._batches = _head_rows(train, config), _batches(train, config)
             self._sizes.insert(0, f"{len(train.images):,} train images of {len(train.identities):,} identities")
         self.add_sets(source, sets)
+
+    def _reopened(self, **keys: Any) -> "ReidDataModule":
+        return ReidDataModule(spec=self.spec, **self._keys, **keys)
 
     def samples(self, name: str, found: IdentityImages) -> Samples:
         return TrainSamples(found, self.spec, self.augment) if name == "train" else self._scored[name]

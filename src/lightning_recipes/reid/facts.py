@@ -25,7 +25,8 @@ def whole_person(base: InputSpec) -> InputSpec:
 
 
 def spec_for(config: ReidDataConfig, base: InputSpec) -> InputSpec:
-    return base.overridden(size=config.image_size, interpolation=config.interpolation, pixel_range=config.pixel_range)
+    keys = config.model_dump(include={"interpolation", "mean", "std", "pixel_range"})
+    return base.overridden(size=config.image_size, **keys)
 
 
 def model_id_for(network: nn.Module, spec: InputSpec, flip: bool, saved: ModelId | None) -> ModelId:

@@ -13,7 +13,7 @@ from lightning_recipes.base import internals, ranks
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core.module import TaskModule
-from lightning_recipes.core.optimization.losses import build_loss
+from lightning_recipes.core.optimization.losses import Loss, parse_loss
 from lightning_recipes.core.scoring.metrics import exact
 from lightning_recipes.core.scoring.records import Records
 from lightning_recipes.data.samples import images_and_labels
@@ -52,7 +52,8 @@ class ReidModule(TaskModule):
         network: A module that returns N×D features, a name such as `resnet18`, or the `model.*` keys of a recipe.
         num_classes: The rows of the head, such as the DataModule's `num_classes`.
         spec: The network's input, such as the DataModule's `spec`.
-        head: The `head.*` keys of a recipe; likewise `loss`, `scoring` and `optimizer`.
+        head: The `head.*` keys of a recipe; likewise `scoring` and `optimizer`.
+        loss: The `loss.*` keys, or any callable of (embeddings, identities), which is added to the head's loss.
         head_in_checkpoint: Gather the whole head into Lightning's checkpoints. Without it no rank ever holds
             another's rows, and the head is kept by calling `save_shards` and `load_shards`.
         **training: Those of `TaskModule`: `schedule`, `seed`, `score_in_fp32` and `metrics`.
@@ -72,7 +73,7 @@ class ReidModule(TaskModule):
         *,
         spec: InputSpec | None = None,
         head: HeadConfig | Mapping[str, Any] | None = None,
-        loss: LossConfig | Mapping[str, Any] | None = None,
+        loss: LossConfig | Mapping[str, Any] | Loss | None = None,
         scoring: ScoringConfig | Mapping[str, Any] | None = None,
         optimizer: ReidOptimizerConfig | Mapping[str, Any] | None = None,
         head_in_checkpoint: bool = True,
@@ -84,8 +85,7 @@ class ReidModule(TaskModule):
         self.num_classes, self.head_in_checkpoint = num_classes, head_in_checkpoint
         self.features = output_of(built, self.spec).shape[1]
         self.head_config = checked(HeadConfig, head, "head.")
-        self.loss_config = checked(LossConfig, loss, "loss.")
-        self.own_loss = build_loss(self.loss_config)
+        self.loss_config, self.own_loss = parse_loss(LossConfig, loss)
         self.scoring_config = checked(ScoringConfig, scoring, "scoring.")
         self.retrieval = RetrievalScores(self.scoring_config, shared=True)
         self.verification = VerificationScores(shared=True)

@@ -17,6 +17,7 @@ from lightning_recipes.core.facts import Inventory
 from lightning_recipes.core.task import Task
 from lightning_recipes.data.listing import FileList
 from lightning_recipes.data.sampling import per_device_batch
+from lightning_recipes.networks.architecture import find_for_recipe
 from lightning_recipes.networks.layers import is_named
 from lightning_recipes.networks.weights import Weights, load_weights
 from lightning_recipes.reid.backbones.foreign import Foreign, recognise
@@ -47,7 +48,7 @@ class Reid(Task[ReidConfig, ReidFacts]):
         # A user's metric that had one of the newer names keeps it.
         taken = {"accuracy", "tar", "eer"} & config.metrics.keys()
         vars(self)["directions"] = {name: way for name, way in self.directions.items() if name not in taken}
-        self.architecture = find_backbone(config.model)
+        self.architecture = find_for_recipe(self.config, find_backbone)
         self.architecture.pin(self.config.model)
 
     @classmethod

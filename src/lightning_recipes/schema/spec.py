@@ -1,15 +1,18 @@
 """How pixels reach a network."""
 
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 PixelRange = tuple[float, float]
+ChannelMeans = Annotated[list[float], Field(min_length=3, max_length=3)]
+ChannelStds = Annotated[list[PositiveFloat], Field(min_length=3, max_length=3)]
 
 
 def as_range(values: Sequence[float] | None) -> PixelRange | None:
@@ -52,3 +55,17 @@ class InputSpec(BaseModel):
         import torch  # A config is checked without it.
 
         return torch.zeros(count, self.channels, *(self.size or (48, 48)), dtype=torch.uint8)
+
+
+def scoring_view(width: int, height: int, spec: InputSpec) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+    """The size to resize an image to and the box to cut from it, rounded as torchvision and timm round."""
+    assert spec.size is not None
+    crop_h, crop_w = spec.size
+    full_h, full_w = (math.floor(side / spec.crop_ratio + 1e-6) for side in spec.size)
+    if spec.resize == "center":
+        if width * full_h <= height * full_w:
+            full_h = full_w * height // width
+        else:
+            full_w = full_h * width // height
+    left, top = round((full_w - crop_w) / 2), round((full_h - crop_h) / 2)
+    return (full_w, full_h), (left, top, left + crop_w, top + crop_h)

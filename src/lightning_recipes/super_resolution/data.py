@@ -64,6 +64,7 @@ class SuperResolutionDataModule(SplitDataModule[PairedImages]):
     ) -> None:
         config = self.checked_config({"root": root, **data})
         super().__init__(config, seed)
+        self._keys = {"root": root, "border": border, **data}
         source = SuperResolutionSplits(config, saved_split)
         sets = usable(source.read(splits), config, border, source.findings)
         source.findings.settle(shown=_MOST_LISTED)
@@ -77,6 +78,9 @@ class SuperResolutionDataModule(SplitDataModule[PairedImages]):
             self.train_set.bits = self.facts.bits = max(depths[: len(self.train_set)])
             for name in (name for name in sets if name != "train"):
                 self.facts.split.trained.warn_of(name, sets[name].images)
+
+    def _reopened(self, **keys: Any) -> "SuperResolutionDataModule":
+        return SuperResolutionDataModule(degrade=self.degrade, **self._keys, **keys)
 
     def samples(self, name: str, found: PairedImages) -> WholeImages:
         if name == "train":

@@ -16,7 +16,7 @@ from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.core.optimization.averaging import AveragingModule
-from lightning_recipes.core.optimization.losses import build_loss
+from lightning_recipes.core.optimization.losses import Loss, parse_loss
 from lightning_recipes.core.scoring.metrics import exact
 from lightning_recipes.core.scoring.records import Records
 from lightning_recipes.schema.optimizer import EmaConfig
@@ -53,7 +53,7 @@ class SuperResolutionModule(AveragingModule):
         upscale: The `upscale.*` keys of a recipe.
         schedule: The `schedule.*` keys of a recipe.
         train_in_fp32: Opt out of the Trainer's mixed precision, which would round a 16-bit image's pixels.
-        loss: The `loss.*` keys of a recipe.
+        loss: Any callable of (outputs, targets) in [0, 1], or the `loss.*` keys of a recipe.
         ema: The `ema.*` keys. The averaged network is then `module.ema.module`.
         monitor: The score by which raw and averaged weights are compared. With None, the averaged ones win.
         **training: Those of `TaskModule`: `optimizer`, `seed`, `score_in_fp32` and `metrics`.
@@ -73,7 +73,7 @@ class SuperResolutionModule(AveragingModule):
         upscale: UpscaleConfig | Mapping[str, Any] | None = None,
         schedule: SuperResolutionScheduleConfig | Mapping[str, Any] | None = None,
         train_in_fp32: bool = False,
-        loss: LossConfig | Mapping[str, Any] | None = None,
+        loss: LossConfig | Mapping[str, Any] | Loss | None = None,
         ema: EmaConfig | Mapping[str, Any] | None = None,
         monitor: str | None = "val/psnr",
         **training: Any,
@@ -86,7 +86,7 @@ class SuperResolutionModule(AveragingModule):
         super().__init__(built, spec, schedule=schedule, **training)
         self.keep_average(ema, monitor)
         self.has_unused_parameters |= getattr(built, "has_unused_parameters", False)
-        self.network_config, self.own_loss = model, build_loss(checked(LossConfig, loss, "loss."))
+        self.network_config, self.own_loss = model, parse_loss(LossConfig, loss)[1]
         self.scale, self.tail_only_steps, self.train_in_fp32 = scale, schedule.tail_only_steps, train_in_fp32
         if self.tail_only_steps and not isinstance(getattr(built, "tail", None), nn.Module):
             raise RecipeError("schedule.tail_only_steps needs a network with a submodule named `tail`.")

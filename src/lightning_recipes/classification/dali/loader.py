@@ -21,9 +21,10 @@ from lightning_recipes.classification.augment.transforms import crop_size, rando
 from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.crops import Box, is_ready
 from lightning_recipes.data.decoding import encoded_bytes, with_image
-from lightning_recipes.data.images import orientation, read_image, read_input, scoring_view
+from lightning_recipes.data.images import orientation, read_image, read_input
 from lightning_recipes.data.samples import Batch, Samples
 from lightning_recipes.data.sampling import Draw
+from lightning_recipes.schema.spec import scoring_view
 
 if TYPE_CHECKING:
     from lightning_recipes.classification.dali.graph import Graph

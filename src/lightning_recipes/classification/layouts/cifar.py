@@ -60,7 +60,7 @@ def _read(split: str, files: Sequence[str], meta: Path, kind: str) -> LabelledIm
     except _DAMAGE as error:
         raise RecipeError(f"{path} is damaged, or is not a CIFAR file: {first_line(error)}.") from None
     images = _Pixels(meta.parent, split, np.ascontiguousarray(np.concatenate(pixels)))
-    return LabelledImages.of(images, names, np.concatenate(labels))
+    return LabelledImages.of(images, names, np.concatenate(labels), stated=True)
 
 
 def _load(path: Path) -> dict[str, Any]:

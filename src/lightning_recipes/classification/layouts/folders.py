@@ -92,7 +92,7 @@ def find_sets(
 
 def _read_stored(read: Callable[[], PackSet]) -> LabelledImages:
     found = read()
-    labelled = LabelledImages.of(found.images, as_synsets(found.classes), found.labels)
+    labelled = LabelledImages.of(found.images, as_synsets(found.classes), found.labels, stated=not found.numbered)
     return replace(labelled, numbered=found.numbered, source=found.source)
 
 

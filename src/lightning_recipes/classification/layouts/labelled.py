@@ -25,15 +25,18 @@ class LabelledImages:
     """The label file, or words for another source. None where the labels are the images' folders."""
     multi_label: bool = False
     """Whether each of `classes` is a combination of tags, such as `sea|sunset`. It is empty for no tag."""
+    stated: Sequence[str] = ()
+    """The names of label 0, 1 and so on, where the data lists them. Some may not occur."""
 
     @classmethod
-    def of(cls, images: ImageList, names: Sequence[str], labels: np.ndarray) -> "LabelledImages":
-        """From positions in any list of names, which may be unsorted and hold unused or repeated ones."""
+    def of(cls, images: ImageList, names: Sequence[str], labels: np.ndarray, stated: bool = False) -> "LabelledImages":
+        """From positions in a list that may hold unused or repeated names. With `stated`, its order counts."""
         # As label files are read. macOS stores an accent apart from its letter.
         names = [" ".join(unicodedata.normalize("NFC", name).split()) for name in names]
         classes = sorted({names[label] for label in np.unique(labels)})
         positions = {name: position for position, name in enumerate(classes)}
-        return cls(images, classes, np.array([positions.get(name, -1) for name in names], np.int32)[labels])
+        labels = np.array([positions.get(name, -1) for name in names], np.int32)[labels]
+        return cls(images, classes, labels, stated=names if stated else ())
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -54,10 +57,17 @@ class LabelledImages:
         return Labelling(self.images, self.classes, self.labels, source, are_tags=self.multi_label)
 
     def in_order(self) -> list[str]:
-        """The classes or tags as a network's outputs: by name, or by value where they are numbers."""
-        if self.multi_label:
-            return sorted({tag for name in self.classes for tag in parted(name)})
-        return sorted(self.classes, key=int) if self.numbered else self.classes
+        """The classes or tags that occur, in the order of a new network's outputs."""
+        return self.ordered(
+            {tag for name in self.classes for tag in parted(name)} if self.multi_label else self.classes
+        )
+
+    def ordered(self, names: Collection[str]) -> list[str]:
+        """Names in the order that the data states, or else by value if they are numbers, or else by name."""
+        places = {name: place for place, name in enumerate(self.stated)}
+        if places.keys() >= set(names):
+            return sorted(names, key=places.__getitem__)
+        return sorted(names, key=int if self.numbered else str)
 
     def counts(self) -> dict[str, int]:
         """The images of each class, or with each tag."""

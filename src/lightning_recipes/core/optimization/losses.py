@@ -1,17 +1,31 @@
-"""The user's own loss, from `loss._target_`."""
+"""The user's own loss: an object, or what `loss._target_` names."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.targets import import_target, instantiate
-from lightning_recipes.schema.section import Replaceable
+from lightning_recipes.schema.section import Replaceable, checked
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+C = TypeVar("C", bound=Replaceable)
 
 
-def build_loss(config: Replaceable, **offered: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+def parse_loss(schema: type[C], loss: C | Mapping[str, Any] | Loss | None, *offered: str) -> tuple[C, Loss | None]:
+    """Turns a module's `loss` argument into its keys and any loss of the user's, which gets the `offered` keys."""
+    if isinstance(loss, type):
+        raise RecipeError(f"loss={loss.__name__} is a class. Give an instance, as in {loss.__name__}().")
+    if callable(loss):
+        return schema(), loss
+    config = checked(schema, loss, "loss.")
+    return config, _build_loss(config, config.model_dump(include=set(offered)))
+
+
+def _build_loss(config: Replaceable, offered: Mapping[str, Any]) -> Loss | None:
     """A class is instantiated, and a function gets its arguments bound. `offered` ones go to a loss that takes them."""
     if not config.target:
         return None
