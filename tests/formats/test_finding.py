@@ -157,7 +157,7 @@ def test_shards_that_are_read_in_place_need_no_cache_and_others_need_room(tmp_pa
     cache.unlink()
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=10))
-    with pytest.raises(RecipeError, match=r"A copy takes about .* free"):
+    with pytest.raises(RecipeError, match=r"copied once to .*: about .* free"):
         read(compressed)
 
 

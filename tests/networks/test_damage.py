@@ -1,6 +1,5 @@
 """Each of our formats, damaged at random places, gives the original or a clear refusal."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -106,11 +105,11 @@ def test_every_way_to_open_a_checkpoint_checks_it(files, tmp_path):
 def test_a_large_pack_is_read_through_once_and_each_record_is_still_checked(files, monkeypatch):
     folder = shutil.copytree(files["records"][0].parent, Path("val"))
     monkeypatch.setattr(database, "_VERIFIED_ONCE_BYTES", 0)
+    monkeypatch.setattr(database, "file_stamp", lambda _: "the same")  # As when a disk rots.
     image = pack_content(folder / "data.mdb")[0][4][1]
-    status, content = (folder / "data.mdb").stat(), bytearray((folder / "data.mdb").read_bytes())
+    content = bytearray((folder / "data.mdb").read_bytes())
     content[content.index(image) + 100] ^= 1
     (folder / "data.mdb").write_bytes(content)
-    os.utime(folder / "data.mdb", ns=(status.st_atime_ns, status.st_mtime_ns))  # As when a disk rots.
     with pytest.raises(RecipeError, match=r"record 0000000004 .* fails its checksum"):
         pack_content(folder / "data.mdb")
 

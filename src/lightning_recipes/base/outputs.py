@@ -8,7 +8,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from lightning_recipes.base.atomic import clear_drafts, require_writable
+from lightning_recipes.base.atomic import clear_drafts
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.paths import cache_folder
 from lightning_recipes.base.text import write_text
@@ -28,7 +28,7 @@ def prepare_outputs(targets: Iterable[Path], is_own: Callable[[Path], bool], kin
     """
     names = defaultdict(set)
     for target in targets:
-        require_writable(target)
+        _require_writable(target)
         taken = target.exists() and not (target.is_file() and (not target.stat().st_size or _holds(is_own, target)))
         found = f"{target} exists and is not {kind}"
         if owner := _owner(target) or _owner(target.resolve()):
@@ -43,6 +43,15 @@ def prepare_outputs(targets: Iterable[Path], is_own: Callable[[Path], bool], kin
         names[target.parent].add(target.name)
     for folder, own in names.items():
         clear_drafts(folder, own)
+
+
+def _require_writable(target: Path) -> None:
+    """Find out before the work, and without making a folder, that its result would have no place."""
+    if target.is_dir():
+        raise RecipeError(f"Cannot write {target}: it is a folder. Name a file.")
+    folder = next(parent for parent in target.parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise RecipeError(f"Cannot write {target}: {folder} is not a folder that you can write to.")
 
 
 def _holds(is_own: Callable[[Path], bool], path: Path) -> bool:

@@ -12,9 +12,9 @@ from typing import IO
 
 import numpy as np
 
-from lightning_recipes.base.atomic import PARTIAL
+from lightning_recipes.base.atomic import PARTIAL, locked, unlinked
+from lightning_recipes.base.cache import file_stamp
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.lock import lock_file
 from lightning_recipes.base.outputs import csv_header, prepare_outputs
 from lightning_recipes.base.text import escaped, unescaped
 
@@ -49,7 +49,7 @@ class WriteJob:
 class Journal:
     """A CSV file that gains a row for each finished image, so that a stopped job loses none.
 
-    A row's last cell is a checksum of the row, the model and the image's size and time. A later job takes the rows
+    A row's last cell is a checksum of the row, the model and the image's stamp. A later job takes the rows
     whose checksum still holds.
     """
 
@@ -87,11 +87,7 @@ class Journal:
 
     def _checksum(self, position: int, cells: Sequence[str]) -> str:
         path = self._paths[position]
-        try:
-            status = path.stat()
-        except OSError:
-            return "missing"
-        return f"{zlib.crc32(ascii((str(path), status.st_size, status.st_mtime_ns, *cells)).encode(), self._model):08x}"
+        return f"{zlib.crc32(ascii((str(path), file_stamp(path), *cells)).encode(), self._model):08x}"
 
     def pending(self) -> np.ndarray:
         return np.flatnonzero(self._starts == 0)
@@ -126,19 +122,22 @@ def journal_for(
 ) -> Iterator[Journal]:
     """The journal beside `target`. It is removed once the block has written that, and kept if the block fails."""
     path = journal_path(target)
-    prepare_outputs([path], lambda file: csv_header(file)[-1] == _CHECKSUM, "an unfinished output", job.overwrite)
-    journal = None
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab+") as file:
-            lock_file(file, target)
-            journal = Journal(file, paths, header, model)
-            yield journal
-        path.unlink(missing_ok=True)
-    except (RecipeError, OSError) as error:
-        problem = str(error) if isinstance(error, RecipeError) else f"Cannot write {path}: {error.strerror}."
-        if journal and (count := len(journal.finished())):
-            problem += f"\nThe results of {count:,} image(s) are kept in {path}, and the next run continues from them."
-        elif journal:
+    with locked(target.parent, target.name):
+        prepare_outputs([unlinked(path)], _is_journal, "an unfinished output", job.overwrite)
+        journal = None
+        try:
+            with path.open("ab+") as file:
+                journal = Journal(file, paths, header, model)
+                yield journal
             path.unlink(missing_ok=True)
-        raise RecipeError(problem) from None
+        except (RecipeError, OSError) as error:
+            problem = str(error) if isinstance(error, RecipeError) else f"Cannot write {path}: {error.strerror}."
+            if journal and (count := len(journal.finished())):
+                problem += f"\nThe results of {count:,} image(s) are kept in {path}, and the next run continues there."
+            elif journal:
+                path.unlink(missing_ok=True)
+            raise RecipeError(problem) from None
+
+
+def _is_journal(path: Path) -> bool:
+    return csv_header(path)[-1] == _CHECKSUM

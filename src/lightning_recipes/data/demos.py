@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from lightning_recipes.base.atomic import atomic_dir
+from lightning_recipes.base.cache import OTHER_CACHE
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.lock import locked
 from lightning_recipes.base.paths import cache_folder
 from lightning_recipes.schema.section import DEMO_PREFIX
 
@@ -25,9 +25,9 @@ def resolve_demo(root: str | None, writers: Writers) -> str | None:
     if not folder.is_dir():
         try:
             # Another job may be writing the same set, and then there is nothing left to do.
-            with locked(folder.parent, wait=True), suppress(FileExistsError), atomic_dir(folder) as draft:
+            with suppress(FileExistsError), atomic_dir(folder, wait=True) as draft:
                 writers[name](draft)
         except (OSError, RecipeError) as error:
             cause = f"Cannot write {folder}: {error.strerror}." if isinstance(error, OSError) else error
-            raise RecipeError(f"{cause} Set LIGHTNING_RECIPES_CACHE to a writable folder.") from None
+            raise RecipeError(f"{cause} {OTHER_CACHE}") from None
     return str(folder)

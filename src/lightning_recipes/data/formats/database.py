@@ -1,9 +1,7 @@
 """Reading LMDB databases of Caffe2 records, whoever wrote them."""
 
-import hashlib
 import os
 import re
-import zlib
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,10 +11,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from lightning_recipes.base.console import progress, say
+from lightning_recipes.base.cache import CacheFile, CacheNotWritable, file_checksum, file_stamp
+from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import Damaged, RecipeError
-from lightning_recipes.base.paths import cache_folder
-from lightning_recipes.base.text import write_text
 from lightning_recipes.data.formats.caffe2 import BadRecord, is_caffe_datum, parse_record
 from lightning_recipes.data.formats.index_writer import IndexWriter, ShardIndex
 from lightning_recipes.data.formats.source import Columns, Format, Reading
@@ -24,8 +21,7 @@ from lightning_recipes.data.listing import FileList, ImageList
 from lightning_recipes.schema.data import RawOrder
 
 DATA_FILE = "data.mdb"
-_NOTE_VERSION = 1
-_VERIFIED_ONCE_BYTES, _BLOCK = 2**28, 2**20
+_VERIFIED_ONCE_BYTES = 2**28
 _MAKE_IMAGE_DB_KEY = re.compile(rb"\d{8}_")
 
 
@@ -33,28 +29,15 @@ def is_database(folder: Path) -> bool:
     return os.path.isfile(folder / DATA_FILE)  # noqa: PTH113 (Path's raises where the folder is not ours to read.)
 
 
-def file_checksum(folder: Path) -> int:
-    """The CRC-32 of a database's file."""
-    path, value = folder / DATA_FILE, 0
-    size = path.stat().st_size
-    with (
-        path.open("rb") as file,
-        progress(total=size, desc=f"Checking {folder.name}", unit="B", unit_scale=True, delay=2) as bar,
-    ):
-        while block := file.read(_BLOCK):
-            value = zlib.crc32(block, value)
-            bar.update(len(block))
-    return value
-
-
 def verify_file(folder: Path, expected: int) -> None:
     """LMDB trusts its pages, and a damaged one can crash the process. A large file is read only once for this."""
+    path = (folder / DATA_FILE).resolve()
+    note = CacheFile("databases", path, file_stamp(path), f"{expected}.verified")
     try:
-        note = _cache_file(folder, f"{expected}.verified")
-        large = (folder / DATA_FILE).stat().st_size > _VERIFIED_ONCE_BYTES
-        if large and note.is_file():
+        large = path.stat().st_size > _VERIFIED_ONCE_BYTES
+        if large and note.is_sound():
             return
-        found = file_checksum(folder)
+        found = file_checksum(path)
     except OSError as error:
         raise RecipeError(f"Cannot read the database {folder}: {error.strerror}.") from None
     if found != expected:
@@ -62,16 +45,8 @@ def verify_file(folder: Path, expected: int) -> None:
             f"{folder / DATA_FILE} is cut off or damaged: it fails its checksum. Copy it again, or pack the data again."
         )
     if large:
-        with suppress(RecipeError):
-            write_text(note, "")
-
-
-def _cache_file(folder: Path, suffix: str) -> Path:
-    """For what is known of a database's file for as long as that stays unchanged."""
-    path = (folder / DATA_FILE).resolve()
-    status = path.stat()
-    stamp = repr((_NOTE_VERSION, os.fsencode(path), status.st_size, status.st_mtime_ns))
-    return cache_folder() / "databases" / f"{hashlib.sha256(stamp.encode()).hexdigest()[:32]}.{suffix}"
+        with suppress(CacheNotWritable), note.writing() as file:
+            file.write(os.fsencode(path))
 
 
 class _Handle:

@@ -1,22 +1,18 @@
 """Indexing shards: once, in parallel, and again only when one changes."""
 
-import hashlib
 import json
-import os
-import shutil
 import zipfile
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from lightning_recipes.base.atomic import atomic_file, clear_drafts
-from lightning_recipes.base.console import format_size, progress, say
+from lightning_recipes.base.atomic import locked
+from lightning_recipes.base.cache import CacheFile, CacheNotWritable, digest, file_stamp, reserve
+from lightning_recipes.base.console import progress, say
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.lock import locked
 from lightning_recipes.base.paths import cache_folder
 from lightning_recipes.base.workers import usable_cores
 from lightning_recipes.data.formats.index_writer import IndexWriter, ShardIndex
@@ -27,39 +23,49 @@ _VERSION = 1
 _WORTH_WORKERS = 2**24
 """In bytes of shards."""
 _PEEKED = 1000
-_OTHER_CACHE = "Set LIGHTNING_RECIPES_CACHE to a folder that you can write to and that has room."
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 class CacheEntry:
-    """A shard's files in the cache. Their names hold its size and time, so a changed shard finds none."""
+    """A shard's files in the cache: its index, and any copy of its images."""
 
     def __init__(self, kind: Format, shard: Path, columns: Columns) -> None:
         self.kind, self.shard, self.columns = kind, shard, columns if kind.has_columns else Columns()
+        self._sources = [shard, *kind.side_files(shard)]
         try:
-            states = [path.stat() for path in (shard, *kind.side_files(shard))]
+            self.size = shard.stat().st_size
         except OSError as error:
             raise RecipeError(f"Cannot read {shard}: {error.strerror}.") from None
-        self.size = states[0].st_size
-        self.stamp = _digest(_VERSION, [(state.st_size, state.st_mtime_ns) for state in states])
-        folder = shard.parent.resolve()
-        self.folder = cache_folder() / "shards" / f"{folder.name[:40]}-{_digest(str(folder))}"
-        self.key = _digest(shard.name)
-        self.index = self.folder / f"{self.key}.{self.stamp}.{_digest(self.columns)}.npz"
-        self.copy = self.folder / f"{self.key}.{self.stamp}.{_digest(self.columns.image)}.images"
+        self.source, state = shard.parent.resolve() / shard.name, (_VERSION, list(map(file_stamp, self._sources)))
+        self.index = CacheFile("shards", self.source, state, f"{digest(self.columns)}.npz")
+        self.copy = CacheFile("shards", self.source, state, f"{digest(self.columns.image)}.images")
 
     def load(self) -> ShardIndex | None:
-        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(self.index) as saved:
+        if not self.index.is_sound():
+            return None
+        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(self.index.path) as saved:
             rest = json.loads(saved["rest"].tobytes())
             rest["labels"] = [tuple(label) if isinstance(label, list) else label for label in rest["labels"]]
             index = ShardIndex(self.shard, saved["names"].tobytes(), saved["rows"], saved["cameras"], **rest)
-            if not index.is_copied or self.copy.stat().st_size == index.rows[:, 1].sum():
+            if not index.is_copied or self.copy.is_sound():
                 return index
-            self.copy.unlink()
         return None
+
+    def migrate(self) -> None:
+        """Take over the files of release 0.2, which are named by size and time, if nothing has changed since."""
+        with suppress(OSError):
+            states, parent = [path.stat() for path in self._sources], self.source.parent
+            stem = f"{digest(self.shard.name)}.{digest(1, [(state.st_size, state.st_mtime_ns) for state in states])}"
+            folder = cache_folder() / "shards" / f"{parent.name[:40]}-{digest(str(parent))}"
+            earlier = {new: folder / (stem + "".join(new.path.suffixes)) for new in (self.copy, self.index)}
+            earlier = {new: old for new, old in earlier.items() if old.is_file()}
+            written = earlier[self.index].stat().st_mtime_ns if self.index in earlier else 0
+            changed = max(path.stat().st_ctime_ns for path in (*self._sources, earlier.get(self.copy, self.shard)))
+            for new, old in earlier.items():
+                if changed <= written:
+                    new.path.parent.mkdir(exist_ok=True)
+                    old.replace(new.path)
+                    new.seal()
+                old.unlink(missing_ok=True)
 
     @cached_property
     def flaw(self) -> str | None:
@@ -79,19 +85,18 @@ class CacheEntry:
     def needs_copy(self) -> bool:
         return not self.flaw and self.kind.needs_copy(self.shard)
 
+    @property
+    def lacks_copy(self) -> bool:
+        return self.needs_copy and not self.copy.is_sound()
+
     def build(self, advance: Callable[[int], object] | None = None) -> ShardIndex:
-        with ExitStack() as stack:
-            wanted = self.needs_copy and not self.copy.is_file()
-            copy = stack.enter_context(stack.enter_context(atomic_file(self.copy)).open("wb")) if wanted else None
+        with self.copy.writing() if self.lacks_copy else nullcontext() as copy:
             writer = IndexWriter(copy, advance)
             damage = self.scan(writer)
         index = writer.finish(self.shard, damage, self.needs_copy)
-        if self.needs_copy and not wanted and self.copy.stat().st_size != index.rows[:, 1].sum():
-            self.copy.unlink()  # It was left by an earlier index, and is damaged.
-            return self.build(advance)
         rest = {key: value for key, value in vars(index).items() if key not in ("shard", "names", "rows", "cameras")}
         # Without a cache, shards that are read in place are only indexed again.
-        with suppress(RecipeError), atomic_file(self.index) as draft, draft.open("wb") as file:
+        with suppress(CacheNotWritable), self.index.writing() as file:
             text, packed = (np.frombuffer(part, np.uint8) for part in (index.names, json.dumps(rest).encode()))
             np.savez(file, names=text, rows=index.rows, cameras=index.cameras, rest=packed)
         return index
@@ -106,7 +111,7 @@ class CacheEntry:
             kept = f"The last whole sample is {writer.last}" if len(writer) else "No sample of it can be read"
             return f"{error}. {kept}. Copy it again"
         except OSError as error:
-            task = f"copy {self.shard} to {self.folder}" if self.needs_copy else f"read {self.shard}"
+            task = f"copy {self.shard} to {self.copy.path.parent}" if self.needs_copy else f"read {self.shard}"
             raise RecipeError(f"Cannot {task}: {error.strerror or error}.") from None
         return None
 
@@ -116,44 +121,22 @@ def index_shards(entries: Sequence[CacheEntry]) -> list[ShardIndex]:
     if lacking := [entry for entry, index in indexes.items() if not index]:
         with ExitStack() as stack:
             try:  # Other ranks and jobs wait, and then find the work done.
-                stack.enter_context(locked(lacking[0].folder, wait=True))
+                stack.enter_context(locked(cache_folder() / "shards", digest(lacking[0].source.parent), wait=True))
             except RecipeError as error:
-                if any(entry.needs_copy for entry in lacking):
-                    raise RecipeError(f"{error} {_OTHER_CACHE}") from None
-                say(f"Note     The index of {lacking[0].shard.parent} is not kept. {error}")
-            indexes |= {entry: entry.load() for entry in lacking}
+                if not any(entry.needs_copy for entry in lacking):
+                    say(f"Note     The index of {lacking[0].shard.parent} is not kept. {error}")
+            for entry in lacking:
+                entry.index.remove_outdated()
+                entry.migrate()
+                indexes[entry] = entry.load()
+            if copied := [entry for entry in lacking if entry.lacks_copy]:
+                # Encoded images hardly compress, so they take about what their shards take.
+                opening = f"The images of {len(copied):,} shard(s) in {copied[0].shard.parent} cannot be read singly"
+                size = sum(entry.size for entry in copied)
+                reserve("shards", size, f"{opening}, so they are copied once", always_say=True)
             if lacking := [entry for entry in lacking if not indexes[entry]]:
-                _remove_outdated(lacking)
-                _announce_copies([entry for entry in lacking if entry.needs_copy and not entry.copy.is_file()])
                 indexes |= dict(zip(lacking, _build(lacking), strict=True))
     return [index for index in indexes.values() if index]
-
-
-def _remove_outdated(entries: Sequence[CacheEntry]) -> None:
-    stamps: dict[Path, dict[str, str]] = defaultdict(dict)
-    for entry in entries:
-        stamps[entry.folder][entry.key] = entry.stamp
-    clear_drafts(entries[0].folder)
-    for folder, current in stamps.items():
-        with suppress(OSError):
-            for name in os.listdir(folder):  # noqa: PTH208
-                key, stamp, *_ = (*name.split("."), "")
-                if current.get(key, stamp) != stamp:
-                    (folder / name).unlink()
-
-
-def _announce_copies(entries: Sequence[CacheEntry]) -> None:
-    """Encoded images hardly compress, so they take about what their shards take."""
-    if not entries:
-        return
-    size, first = sum(entry.size for entry in entries), entries[0]
-    opening = f"The images of {len(entries):,} shard(s) in {first.shard.parent} cannot be read singly"
-    if size > (free := shutil.disk_usage(first.folder).free):
-        raise RecipeError(
-            f"{opening}. A copy takes about {format_size(size)}, and {first.folder} has {format_size(free)} free. "
-            f"{_OTHER_CACHE}"
-        )
-    say(f"Note     {opening}, so they are copied once to {first.folder}: about {format_size(size)}.")
 
 
 def _built(entry: CacheEntry) -> ShardIndex | RecipeError:

@@ -12,19 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from lightning_recipes.base.atomic import PARTIAL
+from lightning_recipes.base.atomic import folder_contents
+from lightning_recipes.base.cache import file_checksum
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError, first_line, refuse_newer, some
 from lightning_recipes.base.text import read_text, write_text
 from lightning_recipes.data.formats.caffe2 import BadRecord
-from lightning_recipes.data.formats.database import (
-    DATA_FILE,
-    Caffe2,
-    Database,
-    file_checksum,
-    is_database,
-    verify_file,
-)
+from lightning_recipes.data.formats.database import DATA_FILE, Caffe2, Database, is_database, verify_file
 from lightning_recipes.data.formats.shard_sets import Shards, read_shards
 from lightning_recipes.data.formats.source import PackSet, Reading
 from lightning_recipes.data.listing import SPLIT_WORDS, FileList, subfolders
@@ -75,7 +69,7 @@ def write_manifest(folder: Path, packed: PackSet, options: dict[str, Any], check
         "names": [packed.images.name(index) for index in range(len(packed.images))],
         "labels": packed.labels.tolist(),
         "cameras": None if packed.cameras is None else packed.cameras.tolist(),
-        "file_crc32": file_checksum(folder),
+        "file_crc32": file_checksum(folder / DATA_FILE),
         "record_crc32": list(checksums),
     }
     content = {"crc32": _checksum(content), **content}
@@ -89,7 +83,7 @@ def _checksum(content: dict[str, Any]) -> int:
 
 def is_pack(folder: Path) -> bool:
     """Whether the folder holds what `pack` writes, and nothing else."""
-    sets = [path for path in folder.iterdir() if path.name != f".{folder.name}{PARTIAL}"] if folder.is_dir() else []
+    sets = folder_contents(folder)
     return bool(sets) and all(
         path.is_dir() and {file.name for file in path.iterdir()} - {"lock.mdb"} == {DATA_FILE, MANIFEST}
         for path in sets

@@ -58,7 +58,7 @@ class _Shard(ImageList):
 
     def source(self, index: int) -> Path | bytes | np.ndarray:
         entry, (start, size) = self.entry, self._spans[index].tolist()
-        path = entry.copy if self.is_copied else entry.shard
+        path = entry.copy.path if self.is_copied else entry.shard
         try:
             file = _opened(os.fspath(path), self._size)
             if len(stored := os.pread(file.descriptor, size, start)) < size:
@@ -105,7 +105,7 @@ class ShardImages(Joined):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A rank on another node may have a cache of its own, which then needs the copies too."""
         self.__dict__ |= state
-        lacking = [shard for shard in self._shards if shard.is_copied and not shard.entry.copy.is_file()]
+        lacking = [shard for shard in self._shards if shard.is_copied and not shard.entry.copy.is_sound()]
         for shard in lacking:
             shard.entry = CacheEntry(shard.entry.kind, shard.entry.shard, shard.entry.columns)
-        index_shards([shard.entry for shard in lacking if not shard.entry.copy.is_file()])
+        index_shards([shard.entry for shard in lacking])

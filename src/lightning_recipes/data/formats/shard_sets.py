@@ -41,7 +41,7 @@ class Shards(NamedTuple):
 def read_images(shards: Shards, reading: Reading) -> tuple[ImageList, list[ShardIndex]]:
     """Every sample that has an image. The rest is reported."""
     entries = [CacheEntry(shards.kind, path, reading.columns) for path in shards.paths]
-    if reading.columns.kind and entries and not entries[0].index.is_file() and shards.lack_labels(reading.columns):
+    if reading.columns.kind and entries and not entries[0].index.is_sound() and shards.lack_labels(reading.columns):
         raise _no_labels(shards)
     indexes, problems = index_shards(entries), list(shards.missing)
     for index in indexes:

@@ -7,8 +7,8 @@ from datetime import datetime
 from pathlib import Path
 
 from lightning_recipes.base import ranks
+from lightning_recipes.base.atomic import locked
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.lock import locked
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.core.task import full_name
 from lightning_recipes.engine.run_folder.recovery import recover

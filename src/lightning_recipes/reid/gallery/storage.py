@@ -159,3 +159,4 @@ def _move_up(folder: Path) -> None:
     except OSError as error:
         raise RecipeError(f"Cannot write to {folder}: {error.strerror}.") from None
     shutil.rmtree(folder / _NEXT, ignore_errors=True)
+    (folder / f".{_NEXT}.lock").unlink(missing_ok=True)
