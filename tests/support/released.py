@@ -1,26 +1,19 @@
 """What a release promises, as data that can be recorded and compared.
 
-To pin a new release, run `python -m support.released FOLDER` with that release installed and a new FOLDER.
+`support.released_files` records it, with the files that the release writes.
 """
 
 import csv
 import dataclasses
 import inspect
 import json
-import os
 import re
-import shutil
-import signal
-import sys
-import tempfile
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from importlib import import_module
 from io import StringIO
 from pathlib import Path
 
 import numpy as np
-import pytorch_lightning as pl
-import torch
 from PIL import Image
 
 import lightning_recipes as recipes
@@ -28,6 +21,9 @@ from lightning_recipes.cli import main
 
 MODULES = ["", ".extend", ".classification", ".super_resolution", ".reid", ".int8"]
 COMMANDS = ["list", "keys", "train", "check", "pack", "evaluate", "predict", "export", "protect", "faults", "report"]
+COMMANDS += ["audit"]
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RELEASES = ["release_0_1", "release_0_2"]
 
 _SMALL = {"data.batch_size": 6, "data.workers": 0, "trainer.accelerator": "cpu", "trainer.precision": 32}
 _SMALL |= {"trainer.max_steps": 8, "trainer.val_check_interval": 4, "trainer.log_every_n_steps": 2, "report": False}
@@ -46,24 +42,67 @@ RUNS = {
     ),
     "int8": ("demo_int8", _CONVNET | {"quant.mode": "admm", "quant.float_phase": 2}),
 }
+# From release 0.2 on. A path that starts with @ lies in the folder of `write_inputs`.
+LATER_RUNS = {
+    "held_out": ("demo_classify", _CONVNET | {"data.root": "@large", "data.test_fraction": 0.2}),
+    "grouped": (
+        "demo_classify",
+        _CONVNET | {"data.root": "@patients/labels.csv", "data.group_by": "patient", "data.folds": 3, "data.fold": 1},
+    ),
+    "tags": ("demo_classify", _CONVNET | {"data.root": "@tagged/labels.csv", "data.multi_label": True}),
+    "held_out_identities": ("demo_reid", RUNS["reid"][1] | {"data.root": "@large", "data.val_fraction": 0.4}),
+    "held_out_pairs": ("demo_sr", RUNS["super_resolution"][1] | {"data.root": "@pairs"}),
+    "frozen": ("finetune_frozen", {"model.name": "@dinov2"}),
+    "transformers": ("finetune", {"model.name": "@vit", "data.image_size": 16}),
+    "spandrel": ("sr_photo", {"model.args": {"num_feat": 4, "num_conv": 1}, "data.patch_size": 6}),
+}
 STOPPED_AT = 5
 
 
+def _bitmap(path, side, label, n, count):
+    """Whole-number arithmetic, so that every machine writes the same bytes."""
+    y, x, channel = np.ogrid[:side, :side, :3]
+    pixels = 40 + 90 * (channel == label % 3) + (x * (n + 2) + y * (count + label) + x * y // 5) % 120
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels.astype(np.uint8)).save(path)
+
+
 def write_data(root):
-    """Bitmaps from whole-number arithmetic, so that every machine writes the same bytes."""
-    y, x, channel = np.ogrid[:24, :24, :3]
     for split, count in (("train", 8), ("val", 3)):
         for label in range(3):
-            (root / split / f"c{label}").mkdir(parents=True)
             for n in range(count):
-                pixels = 40 + 90 * (channel == label) + (x * (n + 2) + y * (count + label) + x * y // 5) % 120
-                Image.fromarray(pixels.astype(np.uint8)).save(root / split / f"c{label}" / f"{n}.bmp")
+                _bitmap(root / split / f"c{label}" / f"{n}.bmp", 24, label, n, count)
     return root
 
 
-def start(name, root, run_dir, more=None):
-    recipe, overrides = RUNS[name]
-    return recipes.train(recipe, _SMALL | overrides | {"data.root": root, "run_dir": run_dir} | (more or {}))
+def write_inputs(folder):
+    """Writes the data of all runs. All but `data` have no splits, and files of more than 16 KB."""
+    write_data(folder / "data")
+    tables = {"patients": ["path,label,patient"], "tagged": ["path,labels"]}
+    for label in range(5):
+        for n in range(6):
+            for name in (f"large/c{label}/{n}.bmp", *(f"{root}/{label}{n}.bmp" for root in tables)):
+                _bitmap(folder / name, 80, label, n, 6)
+            tables["patients"].append(f"{label}{n}.bmp,c{label},p{label}{n // 2}")
+            tables["tagged"].append(f"{label}{n}.bmp,t{label % 3}{'|odd' * (n % 2)}")
+    for root, lines in tables.items():
+        (folder / root / "labels.csv").write_text("\n".join(lines) + "\n")
+    for n in range(10):
+        _bitmap(folder / f"pairs/HR/{n}.bmp", 160, n, n, 10)
+        _bitmap(folder / f"pairs/LR/{n}.bmp", 80, n, n, 10)
+    return folder
+
+
+def settings(name, inputs):
+    """Returns a run's recipe and overrides, given the folder of `write_inputs`."""
+    recipe, overrides = (RUNS | LATER_RUNS)[name]
+    keys = _SMALL | {"data.root": "@data"} | overrides
+    return recipe, {key: str(inputs / value[1:]) if str(value)[0] == "@" else value for key, value in keys.items()}
+
+
+def start(name, inputs, run_dir, more=None):
+    recipe, overrides = settings(name, inputs)
+    return recipes.train(recipe, overrides | {"run_dir": run_dir} | (more or {}))
 
 
 def parameters(function):
@@ -109,16 +148,17 @@ def arguments():
 
 def columns(folder):
     """Of each table that the commands write, after running them in `folder`."""
-    root, found = write_data(folder / "data"), {}
+    root, found = write_inputs(folder) / "data", {}
 
     def header(path):
         return next(csv.reader(path.read_text().splitlines()))
 
-    for name in RUNS:
-        run = start(name, root, folder / name)
+    for name in (*RUNS, "tags"):
+        run = start(name, folder, folder / name)
         found[f"{name} metrics.csv"] = header(run.dir / "metrics.csv")
         found[f"{name} scores"] = list(run.metrics)
-        found[f"{name} evaluate"] = list(recipes.evaluate(run).metrics)
+        result = recipes.evaluate(run)
+        found[f"{name} evaluate"], found[f"{name} details"] = list(result.metrics), list(result.details["val"])
     found["result.json"] = list(json.loads((run.dir / "result.json").read_text()))
     labels = recipes.predict(folder / "classification", input=root / "val", output=folder / "labels.csv", top_k=2)
     matches = recipes.predict(
@@ -126,37 +166,14 @@ def columns(folder):
     )
     embeddings = recipes.predict(folder / "reid", input=root / "val", output=folder / "embeddings")
     recipes.faults(folder / "int8", {"rates": [1e-3], "repeats": 1}, output=folder / "faults")
+    tags = recipes.predict(folder / "tags", input=root / "val", output=folder / "predicted_tags.csv")
+    recipes.train(resume=folder / "classification", overrides={"confidence.references": 12})
+    abstained = recipes.predict(
+        folder / "classification", input=root / "val", output=folder / "abstained.csv", false_reject=0.2
+    )
+    audit = recipes.audit(checkpoint=folder / "classification", output=folder / "audit")
+    found |= {f"audit/{path.name}": header(path) for path in sorted(audit.glob("*.csv"))}
     job = [f"data.root={root}", "data.batch_size=6", "data.workers=0", "trainer.max_steps=1", "report=false"]
     main(["train", "-m", "recipe=demo_classify", *job, "seed=0,1", f"run_dir={folder / 'sweep'}"])
-    for path in (labels, matches, embeddings / "paths.csv", *folder.glob("faults/*.csv"), folder / "sweep/sweep.csv"):
-        found[path.name] = header(path)
-    return found
-
-
-class Stop(pl.Callback):
-    def on_train_batch_end(self, trainer, *_):
-        if trainer.global_step == STOPPED_AT:
-            os.kill(os.getpid(), signal.SIGTERM)
-
-
-def record(target):
-    target.mkdir(parents=True)
-    with tempfile.TemporaryDirectory(prefix="release-") as name:
-        folder = Path(name)
-        surface = {"names": names(), "configs": configs(), "arguments": arguments(), "columns": columns(folder)}
-        for part, content in surface.items():
-            lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-            (target / f"{part}.json").write_text(f"{{\n{lines}\n}}\n")
-        for run in RUNS:
-            with suppress(recipes.Interrupted):
-                start(
-                    run, folder / "data", folder / "stopped" / run, {"callbacks.stop._target_": "support.released.Stop"}
-                )
-            shutil.copytree(folder / "stopped" / run, target / run, ignore=shutil.ignore_patterns("tensorboard", ".*"))
-            unbroken = torch.load(folder / run / "checkpoints/last.ckpt", weights_only=True)["state_dict"]
-            torch.save(unbroken, target / f"{run}_unbroken.pt")
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    record(Path(sys.argv[1]))
+    tables = [labels, tags, abstained, matches, embeddings / "paths.csv", folder / "sweep/sweep.csv"]
+    return found | {path.name: header(path) for path in (*tables, *folder.glob("faults/*.csv"))}
