@@ -44,7 +44,8 @@ def sweep(values: dict[str, Any]) -> bool:
     given = literal(values.pop("run_dir", None))
     if "resume" in values and values.pop("resume") != "auto":
         raise RecipeError("To continue a sweep, run it again with run_dir set to its folder.")
-    config, job, choices, settings = plan(values)
+    trust = str(literal(values.pop("trust", ""))).lower() == "true"
+    config, job, choices, settings = plan(values, trust)
     with borrowing_hydra():
         composer = Composer(job | settings | _HYDRA_SETTINGS, SweepLoader)
         set_by_user, node = given_settings(composer, composer.layers()), composer.hydra_node().hydra
@@ -60,7 +61,7 @@ def sweep(values: dict[str, Any]) -> bool:
         swept += [key.lstrip("+") for key in node.sweeper.get("params") or ()]
         free = [key for key in choices if key not in swept and is_resumable(key, config)]
         start = secrets.token_hex(4)
-        work = partial(_job, {key: settings[key] for key in settings.keys() & WHERE_FILES_ARE}, free, start)
+        work = partial(_job, {key: settings[key] for key in settings.keys() & WHERE_FILES_ARE}, free, start, trust)
         arguments = [f"~{key}" if text is None else f"{key}={text}" for key, text in choices.items()]
         try:
             composer.app().multirun(composer.config_name, work, [*composer.settings, *more, *arguments])
@@ -78,13 +79,14 @@ class _Stop(BaseException):
 def _job_folder(numbered: Path, identity: dict[str, str]) -> Path:
     """The folder in which this job ran before, wherever it stood in that grid; or else a free one."""
     for file in numbered.parent.glob(f"*/{JOB_FILE}"):
-        if json.loads(file.read_text())["identity"] == identity:
+        # Release 0.2 took `trust` for one of a job's keys.
+        if {key: text for key, text in json.loads(file.read_text())["identity"].items() if key != "trust"} == identity:
             return file.parent
     names = (numbered.name if n == 1 else f"{numbered.name}_{n}" for n in itertools.count(1))
     return next(folder for folder in map(numbered.with_name, names) if not (folder / "config.yaml").exists())
 
 
-def _job(where: dict[str, Any], free: list[str], start: str, _: DictConfig) -> float:
+def _job(where: dict[str, Any], free: list[str], start: str, trust: bool, _: DictConfig) -> float:
     """Train one job, and give a tuner its score: the worst possible where there is none.
 
     `where` tells where the config files are, and `free` lists the keys that may change when a sweep is run again.
@@ -103,7 +105,6 @@ def _job(where: dict[str, Any], free: list[str], start: str, _: DictConfig) -> f
     write_text(folder / JOB_FILE, json.dumps(outcome | {"status": "running"}, indent=2))
     say(f"\nJob {folder.name}: {' '.join(f'{key}={text}' for key, text in shown.items())}")
     try:
-        trust = values.pop("trust", "") == "true"
         outcome |= _outcome_of(train(None, values | where | {"run_dir": folder}, resume="auto", trust=trust))
     except Interrupted as error:
         outcome |= _outcome_of(Run(folder))

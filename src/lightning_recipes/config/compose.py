@@ -10,7 +10,7 @@ from lightning_recipes.config.files import read_yaml
 from lightning_recipes.config.layers import lay_over
 from lightning_recipes.config.overrides import Overrides, as_mapping, literal, nest, parse
 from lightning_recipes.config.resuming import pinned_tags, refuse_changes, run_to_resume
-from lightning_recipes.config.spelling import refuse_misspelt_arguments
+from lightning_recipes.config.spelling import explaining_habits, refuse_misspelt_arguments
 from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.tasks import config_type_of
@@ -25,9 +25,14 @@ def load_recipe(recipe: Recipe | None = None, overrides: Overrides = None, *, tr
     `recipe` is a name, a file, a checked config, or the `DictConfig` of your own Hydra app. With a `resume`
     override it is that run's config, and `trust` lets it name code of other people's.
     """
+    values = as_mapping(overrides)
+    with explaining_habits(values):
+        return _load_recipe(recipe, values, trust)
+
+
+def _load_recipe(recipe: Recipe | None, values: dict[str, Any], trust: bool) -> RecipeConfig:
     from lightning_recipes.config import recipes  # Hydra is slow to import, and opening a checkpoint needs none.
 
-    values = as_mapping(overrides)
     named = values.pop("recipe", None)
     recipe = recipe if recipe is not None else literal(named)
     resume = literal(values.get("resume"))

@@ -17,6 +17,7 @@ from lightning_recipes.config.interpolation import escaped, resolved
 from lightning_recipes.config.layers import changes, lay_over
 from lightning_recipes.config.overrides import DELETED, flatten, literal, nest, parse
 from lightning_recipes.config.source import readable
+from lightning_recipes.config.spelling import explaining_habits
 from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.section import Section, checked
 from lightning_recipes.schema.tasks import config_type_of, find_task, own_tasks
@@ -58,7 +59,7 @@ def asks_for_sweep(values: Mapping[str, Any]) -> bool:
     """Whether `hydra.mode` says so, through `-m` or in one of the user's files."""
     if "hydra.mode" in values:
         return values["hydra.mode"] == "MULTIRUN"
-    with borrowing_hydra():
+    with explaining_habits(values), borrowing_hydra():
         modes = [(layer.keys.get("hydra") or {}).get("mode") for layer in Composer(values).layers()]
     if next(filter(None, reversed(modes)), None) == "MULTIRUN":
         return True

@@ -57,12 +57,12 @@ class SweepLoader(Loader):
         return config
 
 
-def plan(values: dict[str, Any]) -> Plan:
+def plan(values: dict[str, Any], trust: bool = False) -> Plan:
     settings = {key: value for key, value in values.items() if is_hydra_setting(key)}
     choices = {
         key: None if text is DELETED else _for_hydra(text) for key, text in values.items() if key not in settings
     }
-    job, config = _some_job(choices, settings)
+    job, config = _some_job(choices, settings, trust)
     return Plan(config, job, choices, settings)
 
 
@@ -96,7 +96,9 @@ def as_typed(text: Any) -> Any:
     return Typed(text.unquoted()) if isinstance(text, Typed) and _NUMBER_LIKE.fullmatch(text.unquoted()) else text
 
 
-def _some_job(choices: dict[str, str | None], settings: dict[str, Any]) -> tuple[dict[str, Any], RecipeConfig]:
+def _some_job(
+    choices: dict[str, str | None], settings: dict[str, Any], trust: bool
+) -> tuple[dict[str, Any], RecipeConfig]:
     """The overrides and the config of one job. A mistake that all jobs share stops the sweep before it starts."""
     options: dict[str, list[Any]] = {}
     where = {key: settings[key] for key in settings.keys() & WHERE_FILES_ARE}
@@ -113,9 +115,9 @@ def _some_job(choices: dict[str, str | None], settings: dict[str, Any]) -> tuple
         raise RecipeError(f"{empty[0]}={choices[empty[0]]} gives no value to sweep over.")
     errors = []
     for position in range(max(map(len, options.values()), default=1)):
-        job = {key: as_typed(texts[position % len(texts)]) for key, texts in options.items() if key != "trust"}
+        job = {key: as_typed(texts[position % len(texts)]) for key, texts in options.items()}
         try:
-            return job, load_recipe(None, job | where | {"run_dir": "job"})
+            return job, load_recipe(None, job | where | {"run_dir": "job"}, trust=trust)
         except RecipeError as error:
             errors.append(error)
     raise errors[0]

@@ -16,7 +16,7 @@ from lightning_recipes.core.facts import Facts
 from lightning_recipes.networks.allocation import build_for
 from lightning_recipes.networks.checkpoints import Checkpoint, read_checkpoint
 from lightning_recipes.networks.layers import is_named
-from lightning_recipes.networks.onnx_files import BUILT_IN_KEYS, is_onnx, read_onnx
+from lightning_recipes.networks.onnx_files import BUILT_IN_KEYS, ForeignOnnx, is_onnx, read_onnx
 from lightning_recipes.networks.weights import Weights, load_weights
 from lightning_recipes.schema.limits import check_input_size
 from lightning_recipes.schema.recipe import RecipeConfig
@@ -41,11 +41,11 @@ class Source:
 
 def _read_model(path: Path, verify: bool = True) -> Checkpoint:
     """A checkpoint, an ONNX file, or else a file that some task knows as its own."""
-    if is_onnx(path):
-        return read_onnx(path)
     try:
-        return read_checkpoint(path, verify)
+        return read_onnx(path) if is_onnx(path) else read_checkpoint(path, verify)
     except RecipeError as error:
+        if is_onnx(path) and not isinstance(error, ForeignOnnx):
+            raise
         refusal = error
     for name in own_tasks():
         if opened := find_task(name).read_model_file(path):
@@ -58,12 +58,17 @@ def find_source(
 ) -> Source:
     """Unless `scoring`, the checkpoint's `module` and `metrics` are left out too."""
     values = as_mapping(overrides)
+    if "ckpt_path" in values and checkpoint is None:
+        raise RecipeError(f"Unknown key ckpt_path. Use checkpoint={values['ckpt_path']}.")
     if (checkpoint is None) == (recipe is None):
         raise RecipeError(
             "Name one model: checkpoint=FILE_OR_RUN, or recipe=NAME with model.pretrained=true or init_from=FILE."
         )
     if checkpoint is None:
         return Source(load_recipe(recipe, values, trust=trust), None)
+    if (absolute(checkpoint) / "config.json").is_file() and not (absolute(checkpoint) / "checkpoints").is_dir():
+        hub_model = {"task": "classification", "model": {"name": str(absolute(checkpoint)), "pretrained": True}}
+        return Source(with_overrides(hub_model, values), None)
     opened = _read_model(absolute(checkpoint), verify=False)  # `Model` does, when it takes the weights.
     saved = opened.description.config
     described = bool(saved.get("model"))

@@ -78,6 +78,10 @@ def write_onnx(opened: OpenedModel, target: Path, options: ExportOptions) -> Non
         if wanted in ("fp32", "fp16"):
             raise RecipeError(f"precision={wanted}: these weights are int8. Leave it out, or export the float run.")
         wanted = None
+    if wanted == "fp16" and "16-mixed" in getattr(opened.network, "unsafe_precisions", ()):
+        raise RecipeError(
+            "spandrel marks this network as unsafe in fp16, which it overflows. Leave out precision=fp16."
+        )
     # A transformer's activations have rare large values, which ranges that are fixed in advance serve badly.
     calibrates = wanted == "int8" and not is_transformer(opened.network)
     if not calibrates and "calibration_images" in options.model_fields_set:

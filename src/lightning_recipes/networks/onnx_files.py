@@ -3,6 +3,7 @@
 import json
 import re
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,12 @@ BUILT_IN_KEYS = ("data.image_size", "data.mean", "data.std", "data.channels", "d
 
 _TASK_OF_OUTPUT = {"logits": "classification", "embeddings": "reid", "upscaled": "super_resolution"}
 _SEAL = re.compile(rb"2\x0ecrc32 [0-9a-f]{8}")
+_INPUT_TYPES = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16}
 _MOST_IMAGES = 32  # onnxruntime is slower on more at once, and takes far more memory.
+
+
+class ForeignOnnx(RecipeError):
+    """An ONNX file that `export` did not write."""
 
 
 class OnnxNetwork(nn.Module):
@@ -45,6 +51,11 @@ class OnnxNetwork(nn.Module):
         self.crc32, self.reach, self.size_multiple = zlib.crc32(content), reach, size_multiple
         # Ranges that are measured as the graph runs span a batch, and no image's result should depend on others.
         self.batch_size = 1 if b"DynamicQuantizeLinear" in content else _MOST_IMAGES
+        self.input = next(iter(self.session.get_inputs()), None)
+        if self.input is None or self.input.type not in _INPUT_TYPES:
+            raise RecipeError("The ONNX graph takes no image as float32 or float16.")
+        if self.input.shape[:1] == [1]:
+            self.batch_size = 1
 
     def extra_repr(self) -> str:
         return f"crc32={self.crc32}"
@@ -53,12 +64,13 @@ class OnnxNetwork(nn.Module):
         return self.all_outputs(images)[0]
 
     def all_outputs(self, images: Tensor) -> list[Tensor]:
-        parts = images.detach().to("cpu", torch.float32).contiguous().split(self.batch_size)
+        parts = images.detach().to("cpu", _INPUT_TYPES[self.input.type]).contiguous().split(self.batch_size)
         try:
-            results = [self.session.run(None, {INPUT: part.numpy()}) for part in parts]
+            results = [self.session.run(None, {self.input.name: part.numpy()}) for part in parts]
         except Exception as error:
             raise _cannot_run(error) from error
-        return [torch.cat([*map(torch.from_numpy, each)]).to(images.device) for each in zip(*results, strict=True)]
+        outputs = (torch.cat([*map(torch.from_numpy, each)]) for each in zip(*results, strict=True))
+        return [(each.float() if each.is_floating_point() else each).to(images.device) for each in outputs]
 
 
 def _cannot_run(error: Exception) -> RecipeError:
@@ -77,8 +89,8 @@ def seal(content: bytes) -> bytes:
     return b"2\x0ecrc32 %08x" % zlib.crc32(content)
 
 
-def read_onnx(path: Path) -> Checkpoint:
-    """The checkpoint has no weights, and a `network` that needs none."""
+def read_graph(path: Path) -> tuple[Any, bytes]:
+    """Returns the model and its bytes, with all its weights inside, so that onnxruntime opens no other file."""
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -91,12 +103,52 @@ def read_onnx(path: Path) -> Checkpoint:
         raise RecipeError(f"Cannot read {path}: {error.strerror}.") from None
     except DecodeError:
         raise Damaged(f"{path} is cut off or damaged, or is not an ONNX file.") from None
+    outside = [tensor for tensor in _tensors(model) if tensor.data_location == tensor.EXTERNAL]
+    for tensor in outside:
+        _take_in(tensor, path)
+    return model, model.SerializeToString() if outside else content
+
+
+def _tensors(message: Any) -> Iterator[Any]:
+    """Every tensor of a model, wherever it lies: in attributes, subgraphs and functions too."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, value in message.ListFields():
+        for part in ([value] if hasattr(value, "ListFields") else value) if field.message_type else ():
+            yield from _tensors(part)
+
+
+def _take_in(tensor: Any, path: Path) -> None:
+    """Reads external data only from a file that is named after the model, since a graph could output any file."""
+    from onnx.checker import ValidationError
+    from onnx.external_data_helper import load_external_data_for_tensor
+
+    own = (f"{path.name}.data", f"{path.name}_data", f"{path.stem}.data")
+    for name in (entry.value for entry in tensor.external_data if entry.key == "location" and entry.value not in own):
+        raise RecipeError(
+            f"{path} has weights in another file, {name}, and only {own[0]} beside it is read. If you trust it, "
+            "join the two with onnx.save(onnx.load(FILE), NEW_FILE)."
+        )
+    try:
+        load_external_data_for_tensor(tensor, str(path.parent))
+    except (ValidationError, OSError, ValueError, RuntimeError) as error:
+        raise RecipeError(f"Cannot read the weights beside {path}: {first_line(error)}") from None
+    tensor.data_location = tensor.DEFAULT
+    tensor.ClearField("external_data")
+
+
+def read_onnx(path: Path) -> Checkpoint:
+    """The checkpoint has no weights, and a `network` that needs none."""
+    model, content = read_graph(path)
     metadata = {}
     for entry in model.metadata_props:
         with suppress(ValueError):  # Other tools add plain text.
             metadata[entry.key] = json.loads(entry.value)
     if not {"format_version", "input"} <= metadata.keys():
-        raise RecipeError(f"{path} lacks the metadata that `export` writes, so its input and its task are unknown.")
+        raise ForeignOnnx(
+            f"{path} lacks the metadata that `export` writes and is no upscaler, so its input and task are unknown."
+        )
     try:
         refuse_newer(path, metadata["format_version"], FORMAT_VERSION)
         description = _description(path, metadata, model.graph.output[0].name)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 
 from lightning_recipes.base import ranks
-from lightning_recipes.base.console import say
+from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.core.optimization.averaging import AveragingModule
@@ -62,6 +62,8 @@ class SuperResolutionModule(AveragingModule):
     task_name, main_score = "super_resolution", "psnr"
     directions = {"psnr": "max", "ssim": "max"}
     shared_scores = ("count", "psnr_bicubic", "ssim_bicubic")
+    has_auto_precision = False
+    """Whether a run chose the Trainer's precision, and the user did not."""
 
     def __init__(
         self,
@@ -128,6 +130,12 @@ class SuperResolutionModule(AveragingModule):
 
     def on_fit_start(self) -> None:
         say(f"Scores   {self._protocol_line()}")
+        if (precision := self.trainer.precision) in getattr(self.network, "unsafe_precisions", ()):
+            if self.has_auto_precision:
+                self.train_in_fp32 = self.score_in_fp32 = True
+                say(f"Note     spandrel marks this network as unsafe in {precision}, so it trains in fp32.")
+            elif not self.train_in_fp32:
+                warn(f"spandrel marks this network as unsafe in {precision}. Train it with trainer.precision=32.")
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         for parameter in self._frozen():

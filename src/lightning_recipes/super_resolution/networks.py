@@ -97,7 +97,7 @@ def pad_as_needed(network: nn.Module, scale: int, channels: int) -> str | None:
             with evaluating(network):
                 output = network(torch.zeros(given, device=device))
             outcome: object = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        except (RuntimeError, AssertionError, ValueError) as error:
+        except (RuntimeError, AssertionError, ValueError, RecipeError) as error:
             outcome = f"an error: {first_line(error)}"
         if outcome == wanted:
             return None

@@ -17,9 +17,11 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.core.task import Task
 from lightning_recipes.networks.checkpoints import Checkpoint, Description, read_checkpoint
+from lightning_recipes.networks.onnx_files import is_onnx
 from lightning_recipes.networks.weights import Weights, load_weights, read_weights, renamed
 from lightning_recipes.schema.spec import InputSpec
 from lightning_recipes.super_resolution.architectures.community import PREFIX, is_community, read_community_file
+from lightning_recipes.super_resolution.architectures.onnx_upscalers import read_onnx_upscaler
 from lightning_recipes.super_resolution.architectures.residual import RCAN_IT, from_rcan_it, is_rcan_it
 from lightning_recipes.super_resolution.config import SuperResolutionConfig
 from lightning_recipes.super_resolution.facts import SuperResolutionFacts, spec_for
@@ -47,6 +49,8 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
 
     @classmethod
     def read_model_file(cls, path: Path) -> Checkpoint | None:
+        if is_onnx(path):
+            return read_onnx_upscaler(path)
         if (file := read_community_file(path)) is None:
             return None
         config = {"task": "super_resolution", **file.keys()}
@@ -182,7 +186,7 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
         in_fp32 = training and facts.bits > 8 and config.trainer.precision == "auto"
         if in_fp32:
             say("Note     The images have 16 bits, more than mixed precision keeps, so the network trains in fp32.")
-        return self.module_class(SuperResolutionModule)(
+        module = self.module_class(SuperResolutionModule)(
             network,
             facts.scale,
             channels=spec.channels,
@@ -195,6 +199,8 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
             monitor=config.monitor if config.checkpointing.best == "monitor" else None,
             **self.module_arguments(),
         )
+        module.has_auto_precision = config.trainer.precision == "auto"
+        return module
 
     def pictures(self, module: SuperResolutionModule, data: SuperResolutionDataModule) -> list[Picture]:
         from lightning_recipes.super_resolution.pictures import pictures

@@ -116,6 +116,8 @@ def build_community(model: ModelConfig, scale: int, channels: int) -> nn.Module:
             warn(f"Weights do not record model.args.{key}={value}. spandrel will open their export with {guess}.")
     rule = described.size_requirements
     adapt(network, scale, SizeRule(rule.multiple_of, rule.minimum, rule.square), _call_of(described))
+    flags = {"16-mixed": described.supports_half, "bf16-mixed": described.supports_bfloat16}
+    vars(network)["unsafe_precisions"] = [precision for precision, is_safe in flags.items() if not is_safe]
     architecture = described.architecture.id
     if architecture in _REACHES:
         network.reach = _REACHES[architecture](network.hyperparameters)
