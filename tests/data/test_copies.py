@@ -1,13 +1,14 @@
 """Finding resized and re-encoded copies."""
 
 import numpy as np
-from PIL import Image
+import pytest
+from PIL import Image, ImageEnhance
 from sklearn.datasets import load_digits
 
 from lightning_recipes import check
 from lightning_recipes.data.splits import copies
 from lightning_recipes.data.splits.dealing import components
-from support.photos import copy_of, photo, save
+from support.photos import copy_of, exposed, photo, save
 
 
 def test_check_lists_copies_across_splits_and_nothing_else(tmp_path):
@@ -37,9 +38,27 @@ def test_the_search_finds_what_comparing_all_pairs_finds():
     patterns[:300] = patterns[-300:] + generator.uniform(0, 0.35, (300, 1)) * patterns[:300]
     patterns = (patterns / np.linalg.norm(patterns, axis=1, keepdims=True)).astype(np.float16)
     found = copies.find_copies(np.pad(patterns, ((0, 0), (0, copies._COLOURS))))
-    dense = np.triu(patterns.astype(np.float32) @ patterns.astype(np.float32).T, 1)
-    assert np.array_equal(np.stack([found.first, found.second]), np.nonzero(dense >= copies.SAME_PICTURE))
+    signatures = np.pad(patterns, ((0, 0), (0, copies._COLOURS))).astype(np.float32)
+    first, second = np.nonzero(np.triu(signatures @ signatures.T, 1) > 0.3)
+    same = copies._toned_correlation(signatures[first], signatures[second]) >= copies.SAME_PICTURE
+    assert np.array_equal([found.first, found.second], [first[same], second[same]])
     assert 200 < len(found.first) < 300
+
+
+@pytest.mark.parametrize(("gain", "gamma"), [(0.4, 1), (0.4, 1.5), (1, 0.5), (1.6, 0.7), (1.6, 1.5)])
+@pytest.mark.parametrize(("saturation", "least"), [(0.4, copies.SAME_PICTURE), (1, copies.NEAR_COPY)])
+def test_copies_are_found_at_another_exposure(gain, gamma, saturation, least):
+    """Vivid colours clip in one channel first, which changes their hue."""
+    photos = [ImageEnhance.Color(photo(number)).enhance(saturation) for number in range(40)]
+    planted = [copy_of(exposed(each, gain, gamma), quality=80) for each in photos[:10]]
+    found = copies.find_copies(np.stack([*map(copies.signature, photos + planted)]), least)
+    assert (found.first.tolist(), found.second.tolist()) == (list(range(10)), list(range(40, 50)))
+
+
+def test_one_shape_in_another_colour_is_no_copy():
+    shade = np.asarray(photo(0).convert("L"))[..., None]
+    tinted = [Image.fromarray((shade * tint).astype(np.uint8)) for tint in ([1, 0.3, 0.2], [0.2, 0.3, 1])]
+    assert not len(copies.find_copies(np.stack([*map(copies.signature, tinted)])).first)
 
 
 def test_thousands_of_copies_of_one_picture_are_joined_by_few_pairs():

@@ -26,6 +26,10 @@ def copy_of(image, scale=1.0, kind="JPEG", quality=60):
     return Image.open(file)
 
 
+def exposed(image, gain, gamma=1.0):
+    return image.point(lambda value: round(255 * min(1, gain * value / 255) ** gamma))
+
+
 def save(root, images):
     for name, image in images.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
-"""Finding copies of a picture that were resized or encoded again, in time that grows as n log n."""
+"""Finding copies of a picture that were resized, encoded again or exposed otherwise, in time that grows as n log n."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -21,8 +22,10 @@ _COLOURS = 2 * 2 * 3
 SIGNATURE_SIZE = _PATTERN + _COLOURS
 _LEAST_CONTRAST = 1.0
 """In grey levels. A flatter picture has no pattern to know it by."""
-_MOST_TINT = 24
-"""The grey levels by which a quarter's mean colour may differ between copies."""
+_MOST_TINT, _MOST_GAIN = 24, 3
+"""The grey levels by which a quarter's mean colour may differ between copies, once contrast is evened by up to 3×."""
+_TONE_LOSS = 0.12
+"""The correlation that another tone curve may cost before it is undone."""
 _SORTS, _NEIGHBOURS, _SKETCH_WORDS = 24, 8, 4
 _SAMPLE, _LOOKALIKES, _USUAL_GAP = 1000, 10, 0.75
 """A photo's correlation with the tenth most similar of a thousand others is about this far below 1."""
@@ -31,6 +34,8 @@ _CHUNK = 2**14
 _COSINES = np.cos(np.pi * np.outer(np.arange(_FREQUENCIES), np.arange(_SIDE) + 0.5) / _SIDE)
 # A photo's spectrum falls with frequency. Unless that is undone, all pictures of a dark thing on white look alike.
 _WHITENING = np.hypot(*np.indices((_FREQUENCIES, _FREQUENCIES)))
+_TO_PATTERN = (np.kron(_COSINES, _COSINES).T * _WHITENING.ravel())[:, 1:].astype(np.float32)
+_TO_PIXELS = (_TO_PATTERN / (_TO_PATTERN**2).sum(0)).T
 
 
 class Pairs(NamedTuple):
@@ -70,27 +75,32 @@ def find_copies(signatures: np.ndarray, least: float = SAME_PICTURE) -> Pairs:
     times by the signs of random projections, and each is compared only with those that follow it closely.
     """
     usable = np.flatnonzero(signatures[:, :_PATTERN].any(1))
-    keys = _sign_bits(signatures, usable)
-    # A sign differs with a chance of the angle over π. Pairs that are four deviations beyond that are passed over.
-    expected = 64 * _SKETCH_WORDS * np.arccos(least) / np.pi
+    keys, loose = _sign_bits(signatures, usable), least - _TONE_LOSS
+    # A sign differs with a chance of the angle over π. Pairs that are well beyond that are passed over.
+    expected = 64 * _SKETCH_WORDS * np.arccos(loose) / np.pi
     found = [np.zeros(0, np.int64)]
     for key in keys:
         order = key.argsort(kind="stable")
         sketches = keys[:_SKETCH_WORDS, order]
         for gap in range(1, _NEIGHBOURS + 1):
             differing = np.bitwise_count(sketches[:, gap:] ^ sketches[:, :-gap]).sum(0, dtype=np.uint16)
-            near = np.flatnonzero(differing <= expected + 4 * expected**0.5)
+            near = np.flatnonzero(differing <= expected + 2.5 * expected**0.5)
             one, other = usable[order[near]], usable[order[near + gap]]
             found.append(np.minimum(one, other) * len(signatures) + np.maximum(one, other))
     first, second = np.divmod(np.unique(np.concatenate(found)), max(1, len(signatures)))
+    first, second, plain = _pairs_above(_correlation, signatures, first, second, loose)
+    rows, ends = np.unique(np.r_[first, second], return_inverse=True)
+    slack = (_gaps(signatures, rows, usable, least)[ends].reshape(2, -1).min(0) / _USUAL_GAP).clip(max=1)
+    close = 1 - plain <= (1 - loose) * slack
+    return _pairs_above(_toned_correlation, signatures, first[close], second[close], 1 - (1 - least) * slack[close])
+
+
+def _pairs_above(measure: Callable, signatures: np.ndarray, first: np.ndarray, second: np.ndarray, least: Any) -> Pairs:
     similarity = np.zeros(len(first), np.float32)
     for part in _chunks(len(first)):
-        similarity[part] = _similarity(signatures[first[part]], signatures[second[part]])
-    close = np.flatnonzero(similarity >= least)
-    rows, ends = np.unique(np.r_[first[close], second[close]], return_inverse=True)
-    gaps = _gaps(signatures, rows, usable, least)[ends].reshape(2, -1).min(0)
-    same = close[1 - similarity[close] <= (1 - least) * gaps / _USUAL_GAP]
-    return Pairs(first[same], second[same], similarity[same])
+        one, other = (signatures[ends[part]].astype(np.float32) for ends in (first, second))
+        similarity[part] = measure(one, other).clip(max=1)
+    return Pairs(*(values[similarity >= least] for values in (first, second, similarity)))
 
 
 def _gaps(signatures: np.ndarray, rows: np.ndarray, usable: np.ndarray, least: float) -> np.ndarray:
@@ -121,7 +131,20 @@ def _sign_bits(signatures: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return keys
 
 
-def _similarity(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    one, other = one.astype(np.float32), other.astype(np.float32)
-    same_colours = np.abs(one - other)[:, _PATTERN:].max(1) <= _MOST_TINT
-    return (one * other)[:, :_PATTERN].sum(1).clip(max=1) * same_colours
+def _correlation(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return (one * other)[:, :_PATTERN].sum(1)
+
+
+def _toned_correlation(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Gives each the other's histogram in turn, since clipping has no inverse. Other colours give 0."""
+    best = np.zeros(len(one), np.float32)
+    for source, target in ((one, other), (other, one)):
+        pixels = source[:, :_PATTERN] @ _TO_PIXELS
+        np.put_along_axis(pixels, pixels.argsort(1), np.sort(target[:, :_PATTERN] @ _TO_PIXELS), 1)
+        pattern = pixels @ _TO_PATTERN
+        pattern /= np.linalg.norm(pattern, axis=1, keepdims=True)
+        ours, theirs = (each[:, _PATTERN:] - each[:, _PATTERN:].mean(1, keepdims=True) for each in (source, target))
+        gain = ((ours * theirs).sum(1) / ((ours**2).sum(1) + 1e-6)).clip(1 / _MOST_GAIN, _MOST_GAIN)
+        same_colours = np.abs(gain[:, None] * ours - theirs).max(1) <= _MOST_TINT
+        best = np.maximum(best, _correlation(pattern, target[:, :_PATTERN]) * same_colours)
+    return best
