@@ -153,3 +153,17 @@ def test_a_sweep_on_two_devices_makes_a_folder_per_job_and_a_table(colours, tmp_
         assert (saved["optimizer"]["lr"], saved["trainer"]["devices"]) == (rate, 2)
         assert float(table[int(job)]["score"]) == Run(folder / job).metrics["val/top1"]
     assert done.stdout.splitlines()[-5].split() == ["job", "optimizer.lr", "status", "monitor", "score"]
+
+
+@pytest.mark.parametrize(
+    ("habit", "ours"),
+    [
+        ("trainer.gpus=1", "trainer.devices=N"),
+        ("trainer=cpu", "machine=cpu"),
+        ("ckpt_path=last.ckpt", "resume=RUN"),
+        ("logger=tensorboard", "RUN/tensorboard already"),
+    ],
+)
+def test_another_tools_key_names_ours(habit, ours, capsys):
+    assert main(["train", "recipe=demo_classify", habit]) == 1
+    assert ours in capsys.readouterr().err

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_recipes import Run, load_recipe
+from lightning_recipes import Run, load_recipe, train
+from lightning_recipes.cli import main
 from support.classification import tiny
 from support.forks import Job
 from support.runs import as_arguments
@@ -78,3 +79,14 @@ def test_cross_validation_closes_with_its_mean_and_a_page(colours):
     assert (status, Run("sweep/0").result.direction) == (0, "min")
     assert Path("job.log").read_text().splitlines()[-2].split()[:3] == ["2", "val/loss", mean]
     assert all(text in Path("sweep/report.html").read_text() for text in (mean, "data.fold=1"))
+
+
+@pytest.mark.slow
+def test_trust_reaches_each_job(colours, monkeypatch):
+    teacher = train("demo_classify", tiny(colours, run_dir="teacher"))
+    monkeypatch.setenv("LIGHTNING_RECIPES_CACHE", str(Path("another_machine").absolute()))
+    keys = [f"teacher.checkpoint={teacher.dir}", "seed=0,1", "trainer.max_epochs=1", "model.args.width=5"]
+    line = ["train", "-m", "recipe=demo_classify", *as_arguments(tiny(colours)), "run_dir=sweep", *keys]
+    assert main(line) == 1
+    assert main([*line, "trust=true"]) == 0
+    assert sorted(path.name for path in Path("sweep").glob("[0-9]*")) == ["0", "1"]

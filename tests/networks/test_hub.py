@@ -1,10 +1,13 @@
 import json
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
+import safetensors.torch
 import timm
 import torch
 from PIL import Image
@@ -147,3 +150,45 @@ def test_bad_arguments(args, message):
     write_model("model", "vit")
     with pytest.raises(RecipeError, match=message):
         published("model", args=args)
+
+
+@pytest.mark.parametrize("library", ["transformers", "timm"])
+def test_a_file_that_lacks_part_of_the_body_is_refused(library):
+    if library == "timm":
+        timm.models.save_for_hf(timm.create_model("test_vit", num_classes=5), "model", safe_serialization=True)
+    else:
+        write_model("model", "resnet")
+    tensors = safetensors.torch.load_file("model/model.safetensors")
+    lost = [key for key in sorted(tensors) if tensors[key].ndim > 1 and ".1." in key][-1]
+    kept = {key: tensor.clone() for key, tensor in tensors.items() if key != lost}
+    safetensors.torch.save_file(kept, "model/model.safetensors")
+    architecture = find_architecture(ModelConfig(name="model", pretrained=True))
+    with pytest.raises(RecipeError, match=f"(?s)do not fit its config.*{lost}"):
+        architecture.build(3, architecture.spec(), pretrained=True)
+
+
+def test_a_new_last_norm_is_named(capsys):
+    timm.models.save_for_hf(timm.create_model("test_vit", num_classes=5), "model", safe_serialization=True)
+    architecture = find_architecture(ModelConfig(name="model", pretrained=True, args={"global_pool": "avg"}))
+    architecture.build(3, architecture.spec(), pretrained=True)
+    assert "without a head. The file has no fc_norm" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("gated", ["config.json", "model.safetensors"])
+def test_a_gated_model_asks_to_log_in(gated, monkeypatch, tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", address)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        try:
+            with pytest.raises(RecipeError, match=r"is gated.*hf auth login"):
+                published("someone/model" if gated == "config.json" else "timm/test_resnet.r160_in1k")
+        finally:
+            server.shutdown()

@@ -172,3 +172,9 @@ def test_a_step_never_waits_for_the_device(rate):
     module.configure_gradient_clipping(optimizer, 1.0)
     optimizer.step()
     assert optimizer.state[module.head.weight]["momentum_buffer"].shape == (500, 8)
+
+
+def test_a_network_gets_the_means_that_it_wants(tmp_path):
+    write_market(tmp_path / "people")
+    model = load(train_tiny(tmp_path / "people", data__mean=[0.5, 0.5, 0.5], data__std=[0.5, 0.25, 0.5]))
+    assert model.normalize(torch.ones(1, 3, 1, 1)).flatten().tolist() == [1, 2, 1]

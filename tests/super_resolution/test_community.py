@@ -11,7 +11,7 @@ from torch import nn
 from lightning_recipes import Interrupted, RecipeError, evaluate, export, load, load_recipe, train
 from lightning_recipes.super_resolution.module import SuperResolutionModule
 from support.runs import CARRY_ON, assert_identical, stop_at, weights
-from support.super_resolution import Blocks, photo, tiny
+from support.super_resolution import Blocks, photo, tiny, write_photos
 
 NETWORKS = {
     "Compact": lambda: Compact.Compact(num_feat=8, num_conv=2, upscale=3),
@@ -147,3 +147,26 @@ def test_span_takes_grey_images_without_its_rgb_mean():
         {"name": "spandrel/SPAN", "args": {"feature_channels": 4, "norm": False}}, 2, channels=1
     )
     assert module(torch.rand(1, 1, 5, 5)).shape == (1, 1, 10, 10)
+
+
+def test_a_network_that_is_unsafe_in_fp16_is_kept_out_of_it(tmp_path, monkeypatch, capsys):
+    file = their_file("DRUNet")
+    assert not ModelLoader().load_from_file(file).supports_half
+    with pytest.raises(RecipeError, match="unsafe in fp16"):
+        export(file, output="half.onnx", precision="fp16")
+
+    # `auto` as on an older GPU.
+    monkeypatch.setattr("lightning_recipes.engine.distributed.hardware.fastest_precision", lambda _: "16-mixed")
+    write_photos(tmp_path / "photos", 6)
+    settings = tiny(tmp_path / "photos", init_from=file, degrade__noise=10, trainer__max_steps=1)
+    settings = {key: value for key, value in settings.items() if not key.startswith(("model.", "data.scale"))}
+    seen = set()
+    hook = nn.modules.module.register_module_forward_hook(
+        lambda layer, _, output: seen.add(output.dtype) if isinstance(layer, nn.Conv2d) else None
+    )
+    with hook:
+        train("demo_sr", settings | {"trainer.precision": "auto"})
+        assert seen == {torch.float32}
+        train("demo_sr", settings | {"trainer.precision": 16})
+        assert torch.float16 in seen
+    assert "Warning: spandrel marks this network as unsafe in 16-mixed" in capsys.readouterr().out

@@ -9,6 +9,7 @@ from lightning_recipes.base.outputs import prepare_outputs
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.data.listing import subfolders
 from lightning_recipes.engine.process import quiet_lightning
+from lightning_recipes.reporting.logs import has_logs
 from lightning_recipes.reporting.page import write_page
 from lightning_recipes.reporting.pictures import draw_pictures
 from lightning_recipes.reporting.rendering import is_page
@@ -20,7 +21,7 @@ def report(*runs: RunPath, output: RunPath | None = None, trust: bool = False, o
     """Write the page of one run, finished or not, or one that compares several runs or a sweep's.
 
     It goes to `output`: by default `report.html` in the one folder given, or else in the current folder.
-    Only an earlier report is replaced, unless `overwrite`.
+    Only an earlier report is replaced, unless `overwrite`. The `log_dir` of your own Trainer serves as a run.
     """
     if not runs:
         raise RecipeError("Name one or more run folders, or a sweep's: lightning-recipes report RUN ...")
@@ -41,6 +42,6 @@ def _runs_in(folder: Path) -> list[Path]:
         raise RecipeError(f"{folder} is not a folder.")
     inner = sorted(subfolders(folder), key=lambda name: (len(name), name))
     for candidates in ([folder], [folder / name for name in inner]):
-        if runs := [run for run in candidates if (run / "result.json").is_file()]:
+        if runs := [run for run in candidates if has_logs(run)]:
             return runs
-    raise RecipeError(f"{folder} is neither a run nor a folder of runs: no result.json was found.")
+    raise RecipeError(f"{folder} is neither a run nor a folder of runs: no result.json or hparams.yaml was found.")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, first_line, some
 from lightning_recipes.networks.heads import ClassNames
-from lightning_recipes.networks.layers import layers_of
+from lightning_recipes.networks.layers import layers_of, load_tensors
 from lightning_recipes.schema.recipe import ModelConfig, RecipeConfig
 from lightning_recipes.schema.spec import InputSpec
 
@@ -88,7 +88,7 @@ class LibraryArchitecture(Architecture):
                 f"The weights of {self.name} do not fit its config and {self.key}.args. They lack {some(unfit)}, or "
                 "hold them in another shape."
             )
-        network.load_state_dict(loaded, strict=False)
+        load_tensors(network, loaded)
         untrained = f" The file has no {some(layers_of(new))}, so that is new." if new else ""
         say(f"Weights  {len(loaded):,} tensors of {self.name}, {'with' if keep_head else 'without'} a head.{untrained}")
         return network

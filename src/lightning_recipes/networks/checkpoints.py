@@ -23,6 +23,8 @@ from lightning_recipes.schema.spec import InputSpec
 
 FORMAT_VERSION = 1
 DESCRIPTION_KEY = "lightning_recipes"
+TRAINER_LOG_MARK = "hparams.yaml"
+"""The file by which the `log_dir` of the user's own Trainer is known."""
 
 
 # Training scripts save their arguments and their best score beside the weights. These hold data and run nothing.
@@ -111,12 +113,16 @@ def write_torch_file(path: Path, content: Any) -> None:
 
 
 def checkpoint_file(path: Path) -> Path:
-    """A file as it is; of a run folder, its best checkpoint, or its last while there is no best."""
+    """A file as it is; of a run folder, its best checkpoint, or its last; of a Trainer's `log_dir`, its only one."""
     if not path.is_dir():
         return path
     for name in ("best.ckpt", "last.ckpt"):
         if (path / "checkpoints" / name).is_file():
             return path / "checkpoints" / name
+    if (path / TRAINER_LOG_MARK).is_file() and (found := sorted(path.glob("checkpoints/*.ckpt"))):
+        if len(found) > 1:
+            raise RecipeError(f"{path} holds {len(found)} checkpoints. Name one, such as {found[-1]}.")
+        return found[0]
     raise RecipeError(f"{path} holds no checkpoint: expected checkpoints/best.ckpt or checkpoints/last.ckpt.")
 
 

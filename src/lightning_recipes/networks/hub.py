@@ -73,13 +73,13 @@ def _read_definition(source: str, revision: str, key: str) -> Definition:
         published = config.get("pretrained_cfg", config)
         processor = create_transform(**resolve_data_config(pretrained_cfg=published))
         classes = config.get("num_classes", published.get("num_classes"))
-        config = {"architecture": config["architecture"], "model_args": config.get("model_args", {})}
+        config = {"architecture": config["architecture"], "model_args": config.get("model_args") or {}}
         config["fixed_input_size"] = published.get("fixed_input_size", False)
     else:
         _require_classifier(config, source)
         processor = partial(_pixel_values, _image_processor(source, revision))
         has_head = any("ForImageClassification" in name for name in config.get("architectures") or ())
-        classes = len(config.get("id2label", "01")) if has_head else None
+        classes = (len(config.get("id2label") or ()) or config.get("num_labels", 2)) if has_head else None
     spec, bgr = _preprocessing(processor, source)
     return Definition(source=source, config=_settings(config), spec=spec, classes=classes, bgr=bgr, version=2)
 
@@ -169,10 +169,15 @@ class _HubTimm(_FromHub, Timm):
 
 class _Transformers(_FromHub):
     def untrained(self, num_classes: int, spec: InputSpec) -> nn.Module:
+        from huggingface_hub.errors import StrictDataclassError
         from transformers import AutoModelForImageClassification
 
-        with _quiet():
-            network = AutoModelForImageClassification.from_config(self._config(num_classes), dtype="float32", **_ALONE)
+        try:
+            with _quiet():
+                config = self._config(num_classes)
+                network = AutoModelForImageClassification.from_config(config, dtype="float32", **_ALONE)
+        except (ImportError, TypeError, ValueError, StrictDataclassError) as error:
+            raise RecipeError(f"transformers cannot build {self.name}: {' '.join(str(error).split())[:300]}") from error
         if self.saved.bgr:
             network.register_forward_pre_hook(_reverse_channels)
         if "interpolate_pos_encoding" in signature(network.forward).parameters:
@@ -206,6 +211,7 @@ class _Transformers(_FromHub):
                 f"Unknown key {self.key}.args.{name}: {self.name} has no such setting.{nearest(name, known)}"
             )
         settings: dict[str, Any] = self.config | _settings(self.args) | {"num_labels": num_classes}
+        settings["architectures"] = settings.get("architectures") or []  # It chooses among a type's classifiers.
         _require_classifier(settings, self.name)
         return AutoConfig.for_model(**settings)
 
@@ -239,4 +245,4 @@ def _at_any_size(network: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple
 
 
 def _logits(network: nn.Module, args: Any, output: Any) -> Tensor:
-    return output.logits
+    return output[0]  # Not every classifier calls them `logits`.

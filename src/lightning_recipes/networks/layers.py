@@ -1,9 +1,9 @@
 """Choosing a network's layers by name and by depth."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_recipes.base.errors import RecipeError, some
 
@@ -18,6 +18,13 @@ def is_named(key: str, patterns: Sequence[str]) -> bool:
 def layers_of(keys: Iterable[str]) -> list[str]:
     """The layers that hold these tensors, each once."""
     return list(dict.fromkeys(key.rsplit(".", 1)[0] for key in keys))
+
+
+def load_tensors(network: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Loads some of a network's tensors. They go inside its own state dict, whose version marks MNASNet requires."""
+    state = network.state_dict()
+    state.update(tensors)
+    network.load_state_dict(state)
 
 
 def freeze(network: nn.Module, layers: bool | Sequence[str]) -> None:

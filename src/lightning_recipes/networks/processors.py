@@ -16,8 +16,8 @@ from lightning_recipes.schema.spec import InputSpec, Interpolation, scoring_view
 Processor = Callable[[Image.Image], Tensor]
 """Turns a picture into a network's C×H×W input."""
 
-_TOLERANCE = 4
-"""In grey levels, as a mean over the test picture. Rounding gives under 1, and another crop over 10."""
+_TOLERANCE = 10
+"""In grey levels, as a mean over the test picture. Half a pixel's shift gives 7, and a crop 5% off over 20."""
 
 
 class Preprocessing(NamedTuple):
@@ -86,7 +86,7 @@ def _resized_width(grey_levels: Processor) -> float:
 def _test_picture(height: int, width: int) -> Image.Image:
     """Blotches of a few output pixels each: fine enough to tell filters apart, and coarse enough to forgive one."""
     noise = np.random.default_rng(0).integers(0, 256, (height // 4 + 2, width * 3 // 8 + 2, 3), np.uint8)
-    return Image.fromarray(noise).resize((width * 21 // 8, height * 7 // 4), Image.Resampling.BICUBIC)
+    return Image.fromarray(noise).resize((3 * width, 2 * height), Image.Resampling.BICUBIC)
 
 
 def _difference(picture: Image.Image, spec: InputSpec, theirs: Tensor) -> float:

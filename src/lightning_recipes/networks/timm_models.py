@@ -44,7 +44,10 @@ class Timm(LibraryArchitecture):
         except RuntimeError as error:
             if "state_dict" not in first_line(error):
                 raise
-            raise RecipeError(f"The weights of {self.name} do not fit its config: {str(error)[:400]}") from None
+            raise RecipeError(
+                f"The weights of {self.name} do not fit its config: {' '.join(str(error).split())[:400]}\n"
+                "If only their names differ, give the file as init_from too."
+            ) from None
         is_resized = self.has_fixed_size and (spec.size != self.spec().size or "img_size" in self.stored_args)
         if self.args == loading and not is_resized:
             return tensors

@@ -16,7 +16,7 @@ from lightning_recipes.networks.checkpoints import Description, as_checkpoint, c
 from lightning_recipes.networks.checksums import verify_safetensors
 from lightning_recipes.networks.heads import HUB_WEIGHT_FILES, ClassNames, names_of_file
 from lightning_recipes.networks.hub import in_loaded_names
-from lightning_recipes.networks.layers import is_named, layers_of
+from lightning_recipes.networks.layers import is_named, layers_of, load_tensors
 from lightning_recipes.networks.positions import fit_positions
 
 # Where training scripts keep the state dict inside their checkpoint.
@@ -171,7 +171,7 @@ def load_weights(network: nn.Module, weights: Weights, exclude: Sequence[str] = 
             fix = f"That run has model.name={name}. {fix}"
         found = " ".join(f"{kind}: {some(names)}." for kind, names in problems.items() if names)
         raise RecipeError(f"The weights in {weights.path} do not fit the network. {found} {fix}")
-    network.load_state_dict({key: given[key] for key in kept if key in given}, strict=False)
+    load_tensors(network, {key: given[key] for key in kept if key in given})
     if left:
         say(f"Left out of {weights.path.name}: {some(left, 40)}")
 

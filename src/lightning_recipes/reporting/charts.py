@@ -1,11 +1,10 @@
-"""Curves from metrics.csv, drawn as SVG."""
+"""Curves, drawn as SVG."""
 
 import base64
 import io
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,31 +12,14 @@ from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from lightning_recipes.base.console import warn
 from lightning_recipes.base.streams import printable
 from lightning_recipes.core.pictures import Chart
-from lightning_recipes.engine.run_folder.result import read_metrics
-
-Curves = dict[str, tuple[list[float], list[float]]]
+from lightning_recipes.reporting.logs import Curves
 
 _MOST_POINTS = 300
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9, "text.parse_math": False}
 _SPEED = {"images_per_second": "images a second", "data_wait": "share of time waiting for data"}
 _TITLES = {"lr": "learning rate", **_SPEED}
-
-
-def read_curves(path: Path) -> Curves:
-    """Each logged name's steps and values."""
-    curves: Curves = defaultdict(lambda: ([], []))
-    table = read_metrics(path)
-    if table.damaged:
-        warn(f"{path} is damaged, so the curves show only its {len(table.rows):,} sound rows.")
-    for row in table.rows:
-        for name, value in zip(table.columns, row, strict=True):
-            if value and name not in ("step", "epoch") and not name.endswith("/count"):
-                curves[name][0].append(float(row[0]))
-                curves[name][1].append(float(value))
-    return dict(curves)
 
 
 def curve_charts(runs: Mapping[str, Curves], monitor: str) -> list[Chart]:

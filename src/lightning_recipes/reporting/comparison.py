@@ -10,8 +10,8 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.text import read_text
 from lightning_recipes.config.files import read_yaml
 from lightning_recipes.config.overrides import flatten
-from lightning_recipes.engine.run_folder.result import Run
-from lightning_recipes.reporting.charts import curve_charts, read_curves
+from lightning_recipes.reporting.charts import curve_charts
+from lightning_recipes.reporting.logs import read_logs
 from lightning_recipes.reporting.ranking import JOB_FILE, Ranking, Trial
 from lightning_recipes.reporting.rendering import render
 
@@ -19,8 +19,9 @@ _MOST_CURVES = 10
 
 
 def write_comparison(folders: Sequence[Path], target: Path) -> None:
-    results = [Run(folder).result for folder in folders]
-    keys = _typed_keys(folders) or [_config_keys(folder) for folder in folders]
+    logs = {folder: read_logs(folder) for folder in folders}
+    results = [each.result for each in logs.values()]
+    keys = _typed_keys(folders) or [_config_keys(each.settings) for each in logs.values()]
     ranking = Ranking([Trial(f, k, result.status, result) for f, k, result in zip(folders, keys, results, strict=True)])
     above = Path(os.path.commonpath([folder.parent for folder in folders]))
     places = {folder: str(folder.relative_to(above)) for folder in folders}
@@ -31,7 +32,7 @@ def write_comparison(folders: Sequence[Path], target: Path) -> None:
     drawn = ranking.trials
     if len(drawn) > _MOST_CURVES and len(ranking.settings) > 1:
         drawn = [setting.trials[0] for setting in ranking.settings]
-    curves = {names[trial.folder]: read_curves(trial.folder / "metrics.csv") for trial in drawn[:_MOST_CURVES]}
+    curves = {names[trial.folder]: logs[trial.folder].curves for trial in drawn[:_MOST_CURVES]}
     monitors = list(dict.fromkeys(trial.monitor for trial in ranking.trials))
     scores = dict.fromkeys([*monitors, *(name for result in results for name in result.metrics)])
     render(
@@ -57,8 +58,8 @@ def _typed_keys(folders: Sequence[Path]) -> list[dict[str, str]] | None:
     return None
 
 
-def _config_keys(folder: Path) -> dict[str, str]:
-    values = flatten(read_yaml(folder / "config.yaml"))
+def _config_keys(file: Path) -> dict[str, str]:
+    values = flatten(read_yaml(file))
     return {
         key: value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
         for key, value in values.items()

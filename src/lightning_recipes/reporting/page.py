@@ -7,10 +7,10 @@ from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import first_line
 from lightning_recipes.base.text import read_text
 from lightning_recipes.core.pictures import Picture
-from lightning_recipes.engine.run_folder.result import Run
 from lightning_recipes.engine.run_folder.summary import Summary
-from lightning_recipes.reporting.charts import curve_charts, read_curves
+from lightning_recipes.reporting.charts import curve_charts
 from lightning_recipes.reporting.comparison import write_comparison
+from lightning_recipes.reporting.logs import read_logs
 from lightning_recipes.reporting.pictures import kept_pictures
 from lightning_recipes.reporting.rendering import render
 
@@ -21,8 +21,8 @@ def write_page(folders: list[Path], target: Path, make_pictures: Callable[[], li
         write_comparison(folders, target)
         return
     [folder] = folders
-    result, summary = Run(folder).result, Summary.read(folder)
-    pictures, missing = kept_pictures(folder, result.best_step), None
+    logs, summary = read_logs(folder), Summary.read(folder)
+    pictures, missing = kept_pictures(folder, logs.result.best_step), None
     if pictures is None:
         try:
             pictures = make_pictures()
@@ -32,10 +32,10 @@ def write_page(folders: list[Path], target: Path, make_pictures: Callable[[], li
     render(
         "page.html",
         target,
-        run={"folder": folder, "result": result},
-        charts=curve_charts({folder.name: read_curves(folder / "metrics.csv")}, result.monitor),
+        run=logs,
+        charts=curve_charts({folder.name: logs.curves}, logs.result.monitor),
         pictures=pictures or [],
         missing=missing,
         opening=summary.lines() if summary else [],
-        config=read_text(folder / "config.yaml"),
+        config=read_text(logs.settings),
     )

@@ -45,7 +45,10 @@ def draw_pictures(
         model = Model(source)
         assert model.checkpoint is not None
         assert model.facts is not None
-        splits = ["train", "val"] if model.checkpoint.description.metrics else ["train"]
+        is_run = (run / "config.yaml").is_file()
+        if not (is_run or source.config.data.root):
+            raise RecipeError("its checkpoint does not name the data, which only our DataModules do.")
+        splits = ["train", "val"] if model.checkpoint.description.metrics or not is_run else ["train"]
         data = data or model.task.data(model.spec, splits, model.facts)
         module = model.task.module(model.network(model.facts), model.spec, model.facts, training=False)
         if records is not None:
@@ -61,5 +64,5 @@ def draw_pictures(
 
 def _data_paths(run: Path) -> dict[str, Any]:
     """The data may have moved since `best.ckpt` was saved, and config.yaml follows it."""
-    data = read_yaml(run / "config.yaml").get("data", {})
+    data = read_yaml(run / "config.yaml").get("data", {}) if (run / "config.yaml").is_file() else {}
     return {f"data.{key}": data[key] for key in ("root", "val_root", "test_root") if key in data}

@@ -63,6 +63,8 @@ def _requests(values: Mapping[str, Any], prefix: str = "") -> Iterator[_Request]
     section, target = prefix.partition(".")[0], str(values.get("_target_") or "")
     if not prefix and "." in str(values.get("task")):
         yield _Request(f"run code: task={values['task']}", str(values["task"]), None)
+    if not prefix and values.get("_instantiator"):  # Lightning calls it with a checkpoint's hyperparameters.
+        yield _Request(f"run code: _instantiator={values['_instantiator']}", "_instantiator", values)
     if target and not _is_library_part(target, section):
         yield _Request(f"run code: {prefix}_target_={target}", target, values)
         return  # Trust in it covers its arguments.

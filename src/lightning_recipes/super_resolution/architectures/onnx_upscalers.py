@@ -33,8 +33,8 @@ def read_onnx_upscaler(path: Path) -> Checkpoint | None:
     # The task wants a network's name. This one is never built.
     config: dict[str, Any] = {"task": "super_resolution", "model": {"name": "bicubic"}}
     config["data"] = {"scale": scale, "channels": channels}
-    if height != width:
-        raise RecipeError(f"{path} takes only images of {height}×{width}. Convert it with free or equal sides.")
+    if height != width or side < 64:
+        raise RecipeError(f"{path} takes only images of {height}×{width}. Convert it with free sides.")
     if height:
         adapt(network, scale, SizeRule(minimum=height))
         config["upscale"] = {"tile": height - 2 * (height // 8), "overlap": height // 8}
