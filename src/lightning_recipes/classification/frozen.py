@@ -4,6 +4,7 @@ from copy import copy
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
@@ -69,7 +70,7 @@ class FrozenModule(ClassificationModule):
         computed = sum(ranks.gather(self.cache.computed))
         say(f"Features {computed:,} computed, {len(labels) - computed:,} from the cache")
         if not internals.next_step(self.trainer):
-            set_head(self.head, *ranks.once(lambda: self._fitted(data.config.balance)))
+            set_head(self.head, *ranks.once(lambda: self._fitted(data.config.balance, data.groups.get("train"))))
 
     def _training_features(self, data: ClassificationDataModule) -> list[tuple[Tensor, Tensor, Tensor]]:
         assert data.train_set is not None
@@ -88,14 +89,15 @@ class FrozenModule(ClassificationModule):
             if not is_padding(b)
         ]
 
-    def _fitted(self, balance: float) -> tuple[Tensor, Tensor]:
+    def _fitted(self, balance: float, groups: np.ndarray | None) -> tuple[Tensor, Tensor]:
         outputs, has_bias = self.head.out_features, self.head.bias is not None
         given = self._labels.nonzero()[:, 1] if self.multi_label else self._labels
         weights = torch.bincount(given, minlength=outputs).clamp(min=1) ** -float(balance)
         weights /= weights[given].mean()
         if (penalty := self.head_config.penalty) is None:
-            penalty = choose_penalty(self._features, self._labels, outputs, has_bias, weights)
-            say(f"Head     penalty {penalty:g}, by cross-validation on the training images")
+            penalty = choose_penalty(self._features, self._labels, outputs, has_bias, weights, groups)
+            units = "images" if groups is None else "groups"
+            say(f"Head     penalty {penalty:g}, by cross-validation on the training {units}")
         return fit_linear(self._features, self._labels, outputs, has_bias, penalty, weights)
 
     def losses(self, batch: Any) -> dict[str, Tensor]:

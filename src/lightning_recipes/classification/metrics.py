@@ -8,6 +8,7 @@ from textwrap import indent
 from typing import Any
 
 import torch
+from scipy.special import stdtrit
 from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import MeanMetric, Metric
@@ -20,6 +21,7 @@ from lightning_recipes.core.scoring.metrics import exact
 from lightning_recipes.core.scoring.records import Records
 
 _LISTED = 10
+_Z = NormalDist().inv_cdf(0.975)
 
 
 def top5(logits: Tensor) -> Tensor:
@@ -109,11 +111,27 @@ def weakest_table(per_class: dict[str, dict[str, float]], noun: str) -> str:
     return f"By {noun}, weakest first:\n{indent(table, '  ')}{rest}"
 
 
-def wilson_interval(correct: int, count: int) -> tuple[float, float]:
+def wilson_interval(correct: float, count: float) -> tuple[float, float]:
     """A 95% interval for an accuracy. Unlike ± 1.96 standard errors, it holds for few images and near 0 or 1."""
-    z = NormalDist().inv_cdf(0.975)
-    centre, reach = correct + z**2 / 2, z * math.sqrt(correct * (count - correct) / count + z**2 / 4)
-    return max(0.0, (centre - reach) / (count + z**2)), min(1.0, (centre + reach) / (count + z**2))
+    centre, reach = correct + _Z**2 / 2, _Z * math.sqrt(correct * (count - correct) / count + _Z**2 / 4)
+    return max(0.0, (centre - reach) / (count + _Z**2)), min(1.0, (centre + reach) / (count + _Z**2))
+
+
+def effective_count(hits: Tensor, groups: Tensor) -> float:
+    """Returns the number of independent images that would fix an accuracy as well as these groups of images do.
+
+    It follows Korn and Graubard, "Confidence intervals for proportions with small expected number of positive counts
+    estimated from survey data" (1998): the variance is taken between groups, and few groups count for less.
+    """
+    _, members, sizes = groups.unique(return_inverse=True, return_counts=True)
+    count, accuracy = len(hits), hits.double().mean().item()
+    if len(sizes) in (1, count):
+        return len(sizes)
+    residuals = torch.bincount(members, hits.double()) - accuracy * sizes
+    variance = residuals.var().item() * len(sizes) / count**2
+    # Where all images are right, nothing shows how alike a group's are, so they are taken to stand or fall together.
+    equivalent = accuracy * (1 - accuracy) / variance if variance else count**2 / sizes.square().sum().item()
+    return min(count, equivalent) * float(_Z / stdtrit(len(sizes) - 1, 0.975)) ** 2
 
 
 def details(records: Records, classes: Sequence[str] | None) -> dict[str, Any]:
@@ -124,7 +142,11 @@ def details(records: Records, classes: Sequence[str] | None) -> dict[str, Any]:
 
     tallies = {name(label): tally for label, tally in _by_class(records).items()}
     correct, count = map(sum, zip(*tallies.values(), strict=True))
-    low, high = wilson_interval(correct, count)
+    size, within = float(count), ""
+    if "group" in records:
+        size = effective_count(records["guesses"][:, 0] == records["label"], records["group"])
+        within = f" in {len(records['group'].unique()):,} groups"
+    low, high = wilson_interval(correct * size / count, size)
     pairs = Counter(zip(records["label"].tolist(), records["guesses"][:, 0].tolist(), strict=True))
     confusions = [(name(label), name(guess), times) for (label, guess), times in pairs.most_common() if label != guess]
     guessed = Counter(map(name, records["guesses"][:, 0].tolist()))
@@ -133,7 +155,7 @@ def details(records: Records, classes: Sequence[str] | None) -> dict[str, Any]:
         for label, (hits, total) in tallies.items()
     }
     notes = [
-        f"Top-1 is {correct:,} of {count:,}; its 95% interval is {low:.4f} to {high:.4f}.",
+        f"Top-1 is {correct:,} of {count:,}{within}; its 95% interval is {low:.4f} to {high:.4f}.",
         weakest_table(rows, "class"),
     ]
     if confusions:

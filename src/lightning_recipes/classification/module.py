@@ -214,6 +214,9 @@ class ClassificationModule(AveragingModule):
         if self.ema is not None:
             logits = all_logits(self.ema(self.normalized(images)))[0]
             records |= {f"{key}_ema": values for key, values in self._record(logits, labels, "ema").items()}
+        data = getattr(internals.trainer_of(self), "datamodule", None)
+        if isinstance(data, TaskDataModule) and self._scored_set in data.groups and "index" in batch:
+            records["group"] = torch.from_numpy(data.groups[self._scored_set].view("int64"))[batch["index"].cpu()]
         return records
 
     def _record(self, logits: Tensor, labels: Tensor, variant: str = "") -> Records:

@@ -7,6 +7,7 @@ import math
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from lightning_recipes.base.console import progress, say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.module import TaskModule
+from lightning_recipes.data.splits.dealing import deal_folds
 from lightning_recipes.networks.probing import evaluating
 
 _MOST_IMAGES = 4096
@@ -93,16 +95,23 @@ def summed_loss(logits: Tensor, labels: Tensor, weights: Tensor | None = None) -
     return functional.binary_cross_entropy_with_logits(logits, labels.float(), pos_weight=weights, reduction="sum")
 
 
-def choose_penalty(features: Tensor, labels: Tensor, outputs: int, has_bias: bool, weights: Tensor) -> float:
-    """The one with the least loss on held-out folds. Penalties are tried from the largest until the loss rises."""
-    fold = torch.empty(len(labels), dtype=torch.int64)
-    fold[labels.unique(dim=0, return_inverse=True)[1].argsort(stable=True)] = torch.arange(len(labels)) % _FOLDS
-    if len(labels) < 2 * _FOLDS:
+def choose_penalty(
+    features: Tensor, labels: Tensor, outputs: int, has_bias: bool, weights: Tensor, groups: np.ndarray | None = None
+) -> float:
+    """Returns the penalty with the least loss on held-out folds. They are tried from the largest until the loss rises.
+
+    Images with one number in `groups` share a fold. Otherwise a head that learns them by heart would win.
+    """
+    strata = labels.unique(dim=0, return_inverse=True)[1]
+    fold = strata.argsort(stable=True).argsort() % _FOLDS
+    if groups is not None and len(np.unique(groups)) < len(groups):
+        fold = torch.from_numpy(deal_folds(groups, strata.numpy(), _FOLDS, seed=0))
+    if len(labels) < 2 * _FOLDS or len(fold.unique()) < 2:
         return _PENALTY
     losses: dict[float, float] = {}
     for penalty in _PENALTIES:
         losses[penalty] = 0.0
-        for held in (fold == number for number in range(_FOLDS)):
+        for held in (fold == number for number in fold.unique()):
             fitted = fit_linear(features[~held], labels[~held], outputs, has_bias, penalty, weights)
             logits = functional.linear(features[held], *fitted)
             losses[penalty] += summed_loss(logits, labels[held], weights).item()

@@ -1,12 +1,16 @@
 """Ranking runs, with the mean and spread of those that differ only in their fold or seed."""
 
+import json
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from lightning_recipes.base.errors import RecipeError, some
 from lightning_recipes.engine.run_folder.result import Result
+from lightning_recipes.networks.checkpoints import read_checkpoint
 from lightning_recipes.schema.tasks import find_task, own_tasks
 
 JOB_FILE = "job.json"
@@ -14,6 +18,9 @@ JOB_FILE = "job.json"
 
 REPEAT_KEYS = ("data.fold", "data.split_seed", "seed")
 """Runs that differ in these alone measure one setting again."""
+
+_SAME_IMAGES = {"fold", "split_seed", "batch_size", "workers", "balance", "image_size", "patch_size", "in_memory"}
+"""Runs whose `data` keys differ in these alone should find the same images and labels."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,19 @@ class Trial:
     def score(self) -> float | None:
         return self.result.metrics.get(self.monitor) if self.result and self.status == "finished" else None
 
+    @cached_property
+    def data(self) -> tuple[str, str] | None:
+        """What a scored run asked of its data, and the fingerprint of what it found. Release 0.2 saved none."""
+        try:
+            saved = read_checkpoint(self.folder, verify=False).description
+        except RecipeError:
+            return None
+        if self.score is None or not (found := saved.facts.get("source_fingerprint")):
+            return None
+        keys = {key: value for key, value in saved.config["data"].items() if key not in _SAME_IMAGES}
+        sets = [list(saved.facts["split"][part]) for part in ("held_names", "scored")]
+        return json.dumps([saved.config["task"], keys, sets], sort_keys=True), found
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -51,12 +71,13 @@ class Setting:
 
     @property
     def mean(self) -> float | None:
-        return _mean(self.scored) if self.scored else None
+        """None if the data changed between the runs: folds then overlap, and leave images out."""
+        return _mean(self.scored) if self.scored and not _by_changed_data(self.trials) else None
 
     def spread(self, key: str) -> float | None:
         """The sample standard deviation over one key's values, each with the mean of its runs."""
         means = [_mean(trials) for trials in _grouped(self.scored, [key])]
-        return statistics.stdev(means) if len(means) > 1 else None
+        return statistics.stdev(means) if len(means) > 1 and self.mean is not None else None
 
 
 class Ranking:
@@ -73,6 +94,11 @@ class Ranking:
         self._most = max(map(len, groups))
         self._signs = {trial.monitor: _sign(trial.result) for trial in trials if trial.result}
         self.settings = sorted(map(Setting, groups), key=self._place)
+        self.warnings = [
+            f"The data changed between runs: {some(first)} saw other images or labels than {some(others)}. Their "
+            "scores do not compare, so they give no mean and no winner. Run them all again, in a new run_dir."
+            for first, others in _by_changed_data(trials)
+        ]
 
     @property
     def trials(self) -> list[Trial]:
@@ -88,7 +114,7 @@ class Ranking:
     def wins(self, setting: Setting) -> bool:
         """Settings compete with those that have the same monitor. All that tie for first place win."""
         rivals = [each for each in self.settings if each.monitor == setting.monitor]
-        can_win = self._is_whole(setting) and self._signs[setting.monitor] and len(rivals) > 1
+        can_win = self._is_whole(setting) and self._signs[setting.monitor] and len(rivals) > 1 and not self.warnings
         return bool(can_win) and self._place(setting) == self._place(rivals[0])
 
     def count(self, setting: Setting) -> str:
@@ -102,6 +128,16 @@ class Ranking:
 
 def _mean(trials: Iterable[Trial]) -> float:
     return statistics.fmean(trial.score or 0 for trial in trials)
+
+
+def _by_changed_data(trials: Sequence[Trial]) -> list[tuple[list[str], list[str]]]:
+    """Splits runs that asked for the same data and saw it change: those that agree with the first, and the rest."""
+    found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for trial in trials:
+        if trial.data:
+            found[trial.data[0]][trial.data[1]].append(trial.folder.name)
+    states = (each.values() for each in found.values())
+    return [(first, [name for names in rest for name in names]) for first, *rest in states if rest]
 
 
 def _grouped(trials: Sequence[Trial], keys: Sequence[str]) -> list[list[Trial]]:
