@@ -113,11 +113,14 @@ _COMMANDS = {
     ),
     "check": _Command(
         "Read a whole data set and list its problems",
-        "recipe=NAME_OR_FILE data.root=DIR [key=value ...]",
+        "recipe=NAME_OR_FILE data.root=DIR [output=FILE.csv] [key=value ...]",
         """Decodes every image that the recipe would read. Prints the class balance, and each unreadable file, empty
 class, label without a file, file without a label and duplicate across splits, even if it was resized
-or encoded again. Exits with 1 if there is one.""",
-        lambda values: not lightning_recipes.check(overrides=values).problems,
+or encoded again. Exits with 1 if there is one.
+
+  output=FILE.csv  write each sample's path, label and split; the file can be edited, and used as data.root
+  overwrite=true   replace a table that you have edited""",
+        lambda values: not lightning_recipes.check(**_take(values, "output", "overwrite"), overrides=values).problems,
     ),
     "audit": _Command(
         "Find wrong labels, near-duplicates and outliers",
@@ -146,7 +149,9 @@ The images keep their bytes unless one of the first two keys is given.
   quality=N             of the JPEGs that max_side shrinks
   skip_unreadable=true  leave out images that are corrupt or missing
   pixel_range=[LOW,HIGH]  the stored values that mean black and white; converts to 8 bits
-  image_column=NAME, label_column=NAME  of shards, where they are not recognised
+  image_column=NAME, label_column=NAME, split_column=NAME, camera_column=NAME, pattern=GLOB, leave_out=[...],
+  multi_label=true, minus_one=...  how to read the data, as the data.* keys of those names say
+  group_by=COLUMN       a column of shards or of another table that the pack is to keep
   overwrite=true        replace an earlier pack
   workers=N             processes; by default one per core
   task=NAME             whose layouts the input is read by, where the wrong one is recognised""",

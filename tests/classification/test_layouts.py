@@ -197,7 +197,7 @@ PAIR = {"a.png": 1, "b.png": 2}
         (PAIR | {"a.jpg": 3, "labels.csv": "id,label\nb,x\na,y"}, "line 3: a fits a.jpg, a.png"),
         (PAIR | {"labels.csv": "path,label,split\na.png,x,train\nb.png,x,dev"}, "line 3: the split is dev"),
         (PAIR | {"train.csv": "a.png,x\nb.png,y", "test.csv": "b.png,y"}, "b.png is in test here, and in train"),
-        ({"images/a.png": 1, "test/b.png": 2, "train.csv": "a,b,c\n1,2,3"}, "line 1: cannot tell which of a, b, c"),
+        ({"images/a.png": 1, "test/b.png": 2, "train.csv": "a,b,c\n1,2,3"}, "has no path column. It has a, b, c"),
         ({"a/train/1.png": 1, "a/test/2.png": 2, "b/train/3.png": 3, "b/test/4.png": 4}, "splits of its own"),
         (PAIR | {"labels.csv": "path,label,partition\na.png,x,0\nb.png,x,1"}, "line 2: the split is 0"),
         (BY_FOLDER | ILSVRC | {"ILSVRC2012_devkit_t12.tar.gz": "cut off"}, "Download it again"),

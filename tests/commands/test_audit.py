@@ -12,10 +12,10 @@ from lightning_recipes import RecipeError, audit, check, export, train
 from lightning_recipes.classification import ClassificationDataModule
 from lightning_recipes.classification.audit import neighbours
 from lightning_recipes.classification.audit.labels import judge_labels
-from lightning_recipes.classification.layouts.labelled import LabelledImages
 from lightning_recipes.cli import main
 from lightning_recipes.data.listing import FileList
 from lightning_recipes.data.splits.copies import SIGNATURE_SIZE
+from lightning_recipes.data.table import SampleTable
 from support.classification import tiny, train_tiny
 from support.hub import write_model
 from support.photos import copy_of, photo, pixel_network, save
@@ -124,7 +124,7 @@ def test_a_wrong_label_cannot_vouch_for_itself_through_its_group():
     things = generator.normal(size=(60, 200)) + 0.4 * labels[:, None]
     labels[0] = 1
     features = torch.tensor(things.repeat(5, 0), dtype=torch.float32)
-    found = LabelledImages(FileList(Path(), map(str, range(300))), ["a", "b"], labels.repeat(5))
+    found = SampleTable(FileList(Path(), map(str, range(300))), ["a", "b"], labels.repeat(5))
     grouped, loose = (
         judge_labels(found, features, groups, np.arange(0, 300, 5), 5, 0)[0][:5].tolist()
         for groups in (np.arange(300) // 5, np.arange(300))
@@ -161,13 +161,19 @@ def test_missing_and_false_tags_are_found_and_read_back(several, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["tar", "parquet", "rec"])
-def test_shards_give_the_scores_of_their_folders(kind, photos, tmp_path, capsys):
+def test_shards_give_the_scores_of_their_folders_and_take_corrected_labels(kind, photos, tmp_path):
     convert(photos, tmp_path / "shards", kind)
     stored, plain = (rows("labels", run(root, f"of {root.name}")) for root in (tmp_path / "shards", photos))
     assert {(r["label"], r["suggested"]) for r in stored[:2]} == {(r["label"], r["suggested"]) for r in plain[:2]}
     assert len({row["path"] for row in stored}) == len(plain)
     assert len(rows("duplicates", "of shards")) == 1
-    assert capsys.readouterr().out.count("labels.csv cannot be trained on") == 1
+    table = tmp_path / "of shards/labels.csv"
+    assert (
+        check("demo_classify", {"data.root": table}).balance == check("demo_classify", {"data.root": "shards"}).balance
+    )
+    row = next(row for row in stored if row["split"] == "train" and row["label"] != row["suggested"])
+    table.write_text(table.read_text().replace(f"{row['path']},{row['label']}", f"{row['path']},other"))
+    assert check("demo_classify", {"data.root": table}).balance["train"]["other"] == 1
 
 
 def test_data_with_no_training_set_is_audited_too(photos):

@@ -21,10 +21,10 @@ def test_every_problem_is_listed_in_one_pass(tmp_path, capsys):
         "train/fox holds no images",
         "not trained on: owl",
         "val.csv, line 3: there is no image gone.png",
-        "val/5.png has no label",
         f"Cannot read {tmp_path}/train/dog/cut.png",
         f"Cannot read {tmp_path}/val/empty.jpg",
         f"train/cat/1.png (train) = {tmp_path}/test/cat/again.bmp (test)",
+        "val/5.png has no label",
     ]
     for part, problem in zip(expected, found.problems, strict=True):
         assert part in problem

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from lightning_recipes import RecipeError
-from lightning_recipes.reid.layouts.parts import find_parts
+from lightning_recipes.data.findings import Findings
+from lightning_recipes.reid.layouts.folders import IdentityWalker
 from support.layouts import read, write
 
 IMAGES = {"a 1.png": 1, "b.png": 2, "c.png": 3}
@@ -74,7 +75,7 @@ def test_each_export_gives_its_labels(export, tmp_path, capsys):
         ("labels.csv", "file,cat,dog\n" + "b.png,1,0\n" * 60 + "c.png,2,0", "line 62: the column cat holds 2"),
         ("metadata.jsonl", '{"file_name": "b.png", "label": 1}\n\n{"file', "line 3 is not a JSON object"),
         ("metadata.jsonl", '{"file_name": "b.png", "label": 1}\n{"file_name": "c.png"}', "line 2: c.png has no label"),
-        ("metadata.jsonl", '{"file_name": "b.png", "text": "A dog"}', r"no label among its keys \(file_name, text\)"),
+        ("metadata.jsonl", '{"file_name": "b.png", "text": "A dog"}', "no label column. It has file_name, text"),
     ],
     ids=range(5),
 )
@@ -87,8 +88,8 @@ def test_a_bad_row_is_named_by_its_line(name, content, message, tmp_path):
 def test_identities_come_from_json_lines_too(tmp_path):
     rows = lines(*({"file_name": name, "label": label} for name, label in zip(IMAGES, (7, 9, 7), strict=True)))
     write(tmp_path, under("train", IMAGES | {"metadata.jsonl": rows}))
-    found = find_parts(tmp_path, "data.root")["train"]()
-    assert [found.identities[label] for label in found.labels] == ["7", "9", "7"]
+    found = IdentityWalker(None, Findings()).find(tmp_path)["train"]()
+    assert [found.classes[label] for label in found.labels] == ["7", "9", "7"]
 
 
 @pytest.mark.parametrize("start", ["../images", "{root}/images"])
@@ -96,7 +97,7 @@ def test_a_path_that_leads_to_a_file_means_that_file_in_every_task(start, tmp_pa
     rows = [f"{start.format(root=tmp_path)}/{name},{label}" for name, label in zip(IMAGES, LABELS, strict=True)]
     write(tmp_path, under("images", IMAGES) | {"lists/labels.csv": "\n".join(["path,label", *rows]), "lists/b.png": 9})
     assert read(tmp_path / "lists", splits=["train"]) == TRAIN
-    found = find_parts(tmp_path / "lists", "data.root")["train"]()
+    found = IdentityWalker(None, Findings()).find(tmp_path / "lists")["train"]()
     assert [path.resolve() for path in found.images] == [tmp_path / "images" / name for name in IMAGES]
 
 

@@ -134,7 +134,7 @@ def test_an_image_with_no_group_is_named_and_one_with_two_is_refused(tmp_path, c
     read(tmp_path, group_by="patient")
     assert "gives no group for 4 train image(s)" in capsys.readouterr().out
     write(tmp_path, {"labels.csv": table("patient") + "a/p0/p0_0.png,a,p7"})
-    with pytest.raises(RecipeError, match=r"line 82: .* is in two groups, p0 and p7"):
+    with pytest.raises(RecipeError, match=r"line 82: .* is in p7 here, and in p0 at .*line 2"):
         read(tmp_path, group_by="patient")
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_recipes import RecipeError, load_recipe
-from lightning_recipes.data.labels.finder import FileFinder
+from lightning_recipes.data.labels.rows import FileFinder
 from lightning_recipes.data.labels.tables import read_table
 
 CLEAN = "path,label\nimages/a.jpg,007\nimages/été b.jpg,NA\nimages/c.png,café crème\n"
@@ -70,7 +70,7 @@ def test_bytes_in_no_known_encoding_are_refused_and_not_guessed():
 
 def test_caffes_lists_may_have_spaces_in_their_paths():
     table = read("my cat.JPEG 3\n\nb.jpg   04\n")
-    assert (table.columns, table.lines) == ({"path": ["my cat.JPEG", "b.jpg"], "label": ["3", "04"]}, [1, 3])
+    assert (table.columns, list(table.lines)) == ({"path": ["my cat.JPEG", "b.jpg"], "label": ["3", "04"]}, [1, 3])
 
 
 @pytest.mark.parametrize("header", ["path,identity,camera", "Image,ID,Cam", "id,pid,camid"])
@@ -89,8 +89,8 @@ def test_a_name_such_as_id_goes_to_the_column_that_has_no_better(header):
         ('path,label,note\na.jpg,cat,"5 cm\nb.jpg,dog,\n', "line 2: a quote is opened and never closed"),
         ('path,label\na.jpg,"cat\nb.jpg,dog"\n', "line 2: the label runs over several lines"),
         ("path,label,class\na.jpg,cat,cat\nb.jpg,dog,3\n", "line 3: the columns label and class could both be"),
-        ("image,cat,dog\na.jpg,0.7,0.3\n", "line 1: cannot tell which of image, cat, dog"),
-        ("path,split\na.jpg,train\n", "line 1: cannot tell"),
+        ("image,cat,dog\na.jpg,0.7,0.3\n", "has no label column. It has image, cat, dog"),
+        ("path,split\na.jpg,train\n", "lists images and no label column"),
         ("a.jpg 1\nb.jpg 2 3\n", "line 2: the row has 3 values"),
     ],
 )

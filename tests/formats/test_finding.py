@@ -12,9 +12,9 @@ from lightning_recipes import RecipeError, check, load_recipe
 from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.data.formats import index, shard_images
 from lightning_recipes.data.formats.finding import find_shards
-from lightning_recipes.data.formats.source import Reading
 from lightning_recipes.data.formats.stored import find_stored
 from lightning_recipes.data.formats.tar import WebDataset
+from lightning_recipes.data.table import ReadOptions
 from support.databases import as_file, photo, write_photos
 from support.shards import read, write_tar, write_wds
 
@@ -163,7 +163,7 @@ def test_shards_that_are_read_in_place_need_no_cache_and_others_need_room(tmp_pa
 
 def test_a_shard_that_changes_during_a_run_is_named(tmp_path):
     path = shard("a.tar")
-    images = find_stored(path, Reading())["train"]().images
+    images = find_stored(path, ReadOptions())["train"]().images
     shard(path, bytes(20_000))
     with pytest.raises(RecipeError, match=r"a.tar/k.jpg: .*a.tar has changed"):
         images.source(0)

@@ -96,7 +96,7 @@ def test_every_bad_row_of_a_csv_is_reported(tmp_path):
     (tmp_path / "x.csv").write_text("\n".join(["path,identity", *rows, "gone.png,a", "person 0/0.png,b", "1.png,c"]))
     problems = check("demo_reid", {"data.root": tmp_path, "data.batch_size": 8}).problems
     for problem, words in zip(
-        problems, ("17: there is no image", "18: person 0/0.png was", "19: 1.png fits"), strict=True
+        problems, ("18: person 0/0.png is in b here", "19: 1.png fits", "17: there is no image"), strict=True
     ):
         assert f"line {words}" in problem
 

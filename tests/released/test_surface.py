@@ -51,7 +51,7 @@ def test_each_name_takes_the_arguments_that_it_took(release):
             elif parameters:
                 now = released.parameters(getattr(value, member) if member else value)
                 faults += [f"{path}.{member} {fault}" for fault in breaks(parameters, now)]
-    assert [fault for fault in faults if not fault.endswith(".targets requires hash_version")] == []
+    assert faults == []
 
 
 def restricted(now, then):

@@ -1,15 +1,20 @@
 import pytest
 
 from lightning_recipes import RecipeError
-from lightning_recipes.data.findings import Findings
-from lightning_recipes.super_resolution.layouts.pairs import UNSPLIT, find_places, read_pairs
+from lightning_recipes.super_resolution.config import SuperResolutionDataConfig
+from lightning_recipes.super_resolution.layouts.pairs import pairs_of as listed_pairs
+from lightning_recipes.super_resolution.layouts.splits import SuperResolutionSplits
+from support.layouts import write
+
+
+def read(folder):
+    source = SuperResolutionSplits(SuperResolutionDataConfig(root=folder))
+    return source.read(["train"])["train"], source.findings
 
 
 def pairs_of(folder, *files):
-    for name in files:
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).touch()
-    return read_pairs(find_places(folder, Findings())[UNSPLIT], 2, Findings()).images
+    write(folder, dict.fromkeys(files, 0))
+    return read(folder)[0].images
 
 
 @pytest.mark.parametrize(
@@ -48,14 +53,14 @@ def test_an_albums_name_hides_no_other_album(tmp_path):
 )
 def test_pairs_may_share_a_folder(high, low, others, tmp_path):
     pairs_of(tmp_path, *(name.format(number) for name in (high, low, *others) for number in (1, 2)))
-    found = read_pairs(find_places(tmp_path, Findings())[UNSPLIT], 2, findings := Findings())
-    assert list(found.pairs()) == [(tmp_path / high.format(n), tmp_path / low.format(n)) for n in (1, 2)]
+    found, findings = read(tmp_path)
+    assert list(listed_pairs(found)) == [(tmp_path / high.format(n), tmp_path / low.format(n)) for n in (1, 2)]
     assert findings.lines() == []
 
 
 def test_what_has_no_partner_in_a_shared_folder_is_named(tmp_path):
     pairs_of(tmp_path, "1_HR.png", "1_LR.png", "2_HR.png", "2_LR.png", "3_HR.png", "4_LR.png", "1_bicubic.png")
-    read_pairs(find_places(tmp_path, Findings())[UNSPLIT], 2, findings := Findings())
+    _, findings = read(tmp_path)
     assert [line.split()[0].rpartition("/")[2] for line in findings.lines()] == [
         "3_HR.png",
         "4_LR.png",

@@ -4,8 +4,9 @@ import io
 import struct
 import tarfile
 
-from lightning_recipes.data.formats.source import Columns, Reading
+from lightning_recipes.data.findings import refuse
 from lightning_recipes.data.formats.stored import find_stored
+from lightning_recipes.data.table import ReadOptions
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 
@@ -118,8 +119,8 @@ def convert(folder, target, kind):
     return target
 
 
-def read(root, split="train", report=None, multi_label=False, **columns):
+def read(root, split="train", report=None, multi_label=False, image=None, label=None, kind="label"):
     """Each sample's name, content and class."""
-    reading = Reading(*[report] * bool(report), columns=Columns(**columns), multi_label=multi_label)
-    found = find_stored(root, reading)[split]()
+    options = ReadOptions(report or refuse, kind, image, label, multi_label=multi_label)
+    found = find_stored(root, options)[split]()
     return [(found.images.name(at), found.images.source(at), found.classes[n]) for at, n in enumerate(found.labels)]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from lightning_recipes.schema.data import DataConfig, ImageSize, Labels, LowAndHigh, RawOrder
+from lightning_recipes.schema.data import DataConfig, ImageSize, LowAndHigh, RawOrder, TagKeys
 from lightning_recipes.schema.optimizer import EmaConfig
 from lightning_recipes.schema.recipe import ModelConfig, PredictOptions, RecipeConfig
 from lightning_recipes.schema.section import Duration, Fraction, PathText, Replaceable, Section
@@ -23,7 +23,7 @@ def monitor_for_tags(monitor: str) -> str:
     return re.sub(r"/(top1|top5|balanced_accuracy)(?=(_raw|_ema)?$)", "/map", monitor)
 
 
-class ClassificationDataConfig(DataConfig):
+class ClassificationDataConfig(TagKeys, DataConfig):
     backends: ClassVar = ("torch", "dali")
 
     backend: Literal["torch", "dali"] = "torch"
@@ -40,14 +40,6 @@ class ClassificationDataConfig(DataConfig):
     """Of each channel. By default the weights' own, or ImageNet's."""
     pixel_range: LowAndHigh | None = None
     """The stored values that mean black and white, such as `[0, 1023]`. By default those of each file's type."""
-    leave_out: Labels = Field(default_factory=list)
-    """Classes whose images are left out of every set, such as `[unlabelled]`."""
-    multi_label: bool = False
-    """An image may have any number of labels. The scores are then `map` and `f1`."""
-    image_column: str | None = None
-    """The Parquet column or WebDataset extension that holds the image. By default it is recognised."""
-    label_column: str | None = None
-    """The same for the label, which may also be a field of a sample's JSON."""
     num_classes: PositiveInt | None = None
     """Outputs of the network, where that should be more than the data has classes."""
     balance: Fraction = 0.0
@@ -56,8 +48,6 @@ class ClassificationDataConfig(DataConfig):
     """Each loader process keeps the images that it has decoded. For small images, where decoding is the cost."""
     raw_order: RawOrder = "auto"
     """The channels of raw pixels in a Caffe2 database. `auto` is `bgr` for those of make_image_db, else `rgb`."""
-    skip_unreadable: bool = False
-    """Read every image before the run, and leave out and count those that are corrupt or missing."""
 
 
 class AugmentConfig(Section):

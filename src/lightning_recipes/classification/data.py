@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from lightning_recipes.base.console import say, warn
+from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, some
 from lightning_recipes.classification.augment.loader import ReplayLoader
 from lightning_recipes.classification.augment.transforms import distorts, repeated
@@ -16,29 +16,28 @@ from lightning_recipes.classification.dali.loader import DaliLoader, graph_class
 from lightning_recipes.classification.facts import ClassificationFacts, spec_for
 from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.classification.layouts.demo import write_digits
-from lightning_recipes.classification.layouts.labelled import LabelledImages
-from lightning_recipes.classification.layouts.splits import ClassificationSplits
+from lightning_recipes.classification.layouts.folders import ClassificationSplits
 from lightning_recipes.classification.samples import ClassSamples, class_positions
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.core.split_data import SplitDataModule
-from lightning_recipes.data.findings import first_few
 from lightning_recipes.data.formats.datasets import Datasets, take_datasets
 from lightning_recipes.data.samples import Batch, Samples
 from lightning_recipes.data.sampling import ScoreDraws, TrainDraws, per_device_batch
-from lightning_recipes.data.scanning import decode_all
 from lightning_recipes.data.splits.saved import SavedSplit
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 
 
-class ClassificationDataModule(SplitDataModule[LabelledImages]):
+class ClassificationDataModule(SplitDataModule):
     """Batches of `image` (uint8, N×C×H×W) and `label` from a data set in any layout of docs/data.md.
 
     With `multi_label=True`, `label` is N×classes, with a 1 for each of an image's tags.
 
     Args:
-        root: The data set: a path, a map-style `Dataset` of (image, label), or a mapping of splits to such.
+        root: The data set: a path, a DataFrame, a map-style `Dataset` of (image, label), or a mapping of splits
+            to the last two.
         spec: The network's input. By default 224×224 with ImageNet's statistics.
         augment: The `augment.*` keys of a recipe.
         classes: The names of the network's outputs. By default those of the training set.
@@ -94,7 +93,7 @@ class ClassificationDataModule(SplitDataModule[LabelledImages]):
         self.stated_classes = list(dict.fromkeys(name for found in sets.values() for name in found.stated))
         """The data's own list of classes, in its order and with those that no image has. Folders give none."""
         self.facts = ClassificationFacts(classes=list(classes), multi_label=config.multi_label)
-        self.add_sets(source, {n: _readable(n, found) for n, found in sets.items()} if config.skip_unreadable else sets)
+        self.add_sets(source, {name: source.readable(name, found) for name, found in sets.items()})
 
     def _reopened(self, **keys: Any) -> "ClassificationDataModule":
         return ClassificationDataModule(spec=self.spec, classes=self.classes, **self._keys, **keys)
@@ -113,17 +112,19 @@ class ClassificationDataModule(SplitDataModule[LabelledImages]):
         for name, found in self._found.items():
             if name == "train":
                 self.train_set = self.samples(name, found)
-                self.facts.fingerprint = self._fingerprint(self.facts.split.trained, self._saved_split)
+                self.facts.fingerprint = self.facts.split.fingerprint(
+                    found.images, self.targets(found), self._saved_split
+                )
             else:
                 self.add_scored(self.samples(name, found))
 
-    def samples(self, name: str, found: LabelledImages) -> ClassSamples:
+    def samples(self, name: str, found: SampleTable) -> ClassSamples:
         augment = self.augment if name == "train" else None
         return ClassSamples(name, found, self.classes, self.spec, augment, self.config.in_memory)
 
-    def targets(self, train: LabelledImages, hash_version: int) -> np.ndarray:
+    def targets(self, train: SampleTable) -> Any:
         assert self.train_set is not None
-        return self.train_set.labels
+        return self.train_set.targets
 
     @property
     def classes(self) -> list[str]:
@@ -177,21 +178,7 @@ def take_inventory(config: ClassificationDataConfig, validates: bool, test_as_va
             for found in sets.values():
                 with findings.listing():
                     class_positions(found, classes)
-    return Inventory(
-        images={name: found.images for name, found in sets.items()},
-        problems=findings.lines(),
-        balance={name: found.counts() for name, found in sets.items()},
-        labels_summary=source.labels_summary,
-    )
-
-
-def _readable(name: str, found: LabelledImages) -> LabelledImages:
-    failures, _ = decode_all(found.images, f"Reading {name}")
-    if len(failures) == len(found):
-        raise RecipeError(f"No {name} image can be read.\n{first_few(failures.values())}")
-    if failures:
-        warn(f"Skipping {len(failures):,} of the {len(found):,} {name} images.\n{first_few(failures.values())}")
-    return found.subset(~np.isin(np.arange(len(found)), list(failures)))
+    return Inventory.of(sets, findings, source.labels_summary)
 
 
 def _extended(old: Sequence[str], found: Sequence[str]) -> list[str]:
@@ -204,7 +191,7 @@ def _extended(old: Sequence[str], found: Sequence[str]) -> list[str]:
 
 
 def _class_list(
-    sets: dict[str, LabelledImages], count: int | None, imagenet_head: bool, held: Mapping[str, LabelledImages]
+    sets: dict[str, SampleTable], count: int | None, imagenet_head: bool, held: Mapping[str, SampleTable]
 ) -> list[str]:
     train = sets.get("train")
     everywhere = {name for found in sets.values() if train or not found.numbered for name in found.in_order()}

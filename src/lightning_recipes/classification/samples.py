@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from scipy import sparse
 from torch import Tensor
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, some
 from lightning_recipes.classification.augment.transforms import crop_and_flip, crop_size, distort
 from lightning_recipes.classification.config import AugmentConfig
-from lightning_recipes.classification.layouts.labelled import LabelledImages
 from lightning_recipes.data.images import ImageSource, for_scoring, read_input
 from lightning_recipes.data.labels.tags import parted
 from lightning_recipes.data.samples import Samples
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.spec import InputSpec
 
 
@@ -27,7 +28,7 @@ class ClassSamples(Samples):
     def __init__(
         self,
         name: str,
-        found: LabelledImages,
+        found: SampleTable,
         classes: Sequence[str],
         spec: InputSpec,
         augment: AugmentConfig | None,
@@ -35,18 +36,27 @@ class ClassSamples(Samples):
     ) -> None:
         super().__init__(name)
         self.files, self.spec, self.augment = found.images, spec, augment
-        self.labels = class_positions(found, classes)
-        """Each image's class; or with tags, a row of 0 and 1 for each image."""
-        self.strata = found.strata() if found.multi_label else self.labels
+        self.targets = class_positions(found, classes)
+        """Each image's class; or with tags, a sparse row of 0 and 1 for each image."""
+        self.strata = found.strata() if found.multi_label else self.targets
         self._decoded: dict[int, Image.Image] | None = {} if in_memory else None
         # A kept image has been scaled to the range already.
         self._source_spec = spec.model_copy(update={"pixel_range": None}) if in_memory else spec
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.files)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The targets as a dense array, which for tags is made on each use."""
+        return self.targets.toarray() if sparse.issparse(self.targets) else self.targets
 
     def label(self, index: int) -> int | Tensor:
-        return torch.tensor(self.labels[index]) if self.labels.ndim == 2 else int(self.labels[index])
+        if (targets := self.targets).ndim == 1:
+            return int(targets[index])
+        row = np.zeros(targets.shape[1], np.uint8)
+        row[targets.indices[targets.indptr[index] : targets.indptr[index + 1]]] = 1
+        return torch.from_numpy(row)
 
     def _source(self, index: int) -> ImageSource:
         if self._decoded is None:
@@ -70,8 +80,8 @@ class ClassSamples(Samples):
         return {"image": pixels, "label": self.label(index)}
 
 
-def class_positions(found: LabelledImages, classes: Sequence[str]) -> np.ndarray:
-    """Each image's label as one of the network's outputs. Tags give N×C zeros and ones."""
+def class_positions(found: SampleTable, classes: Sequence[str]) -> Any:
+    """Returns each image's label as one of the network's outputs. Tags give a sparse N×C array of zeros and ones."""
     positions = {label: position for position, label in enumerate(classes)}
     if found.numbered and not any(map(str.isdecimal, classes)) and max(map(int, found.classes)) < len(classes):
         say(f"Note     The labels of {found.images.folder} are read as positions from 0 in {some(classes, 3)}.")
@@ -81,9 +91,8 @@ def class_positions(found: LabelledImages, classes: Sequence[str]) -> np.ndarray
             f"{found.images.folder} has classes that the network is not trained on: {some(unknown)}. "
             f"Classes match by name, and those are {some(classes)}."
         )
-    if found.multi_label:
-        rows = np.zeros((len(found.classes), len(classes)), np.uint8)
-        for row, name in zip(rows, found.classes, strict=True):
-            row[[positions[tag] for tag in parted(name)]] = 1
-        return rows[found.labels]
-    return np.array([positions[label] for label in found.classes])[found.labels]
+    if not found.multi_label:
+        return found.positions_in(positions)
+    tags = [[positions[tag] for tag in parted(name)] for name in found.classes]
+    starts, columns = np.cumsum([0, *map(len, tags)]), np.array([tag for own in tags for tag in own], np.int64)
+    return sparse.csr_array((np.ones(len(columns), np.uint8), columns, starts), (len(tags), len(classes)))[found.labels]

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from lightning_recipes.classification.data import ClassificationDataModule
     from lightning_recipes.classification.module import ClassificationModule
     from lightning_recipes.core.pictures import Picture
-    from lightning_recipes.data.formats.source import Columns, PackSet
+    from lightning_recipes.data.table import SampleTable
 
 
 class Classification(Task[ClassificationConfig, ClassificationFacts]):
@@ -142,10 +142,11 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         ]
 
     @classmethod
-    def sets_to_pack(cls, root: Path, skip_missing: bool, columns: Columns | None = None) -> dict[str, PackSet]:
-        from lightning_recipes.classification.layouts.packing import sets_to_pack
+    def sets_to_pack(cls, root: Path, skip_missing: bool, keys: Any = None) -> dict[str, SampleTable]:
+        from lightning_recipes.classification.layouts.folders import ClassWalker
+        from lightning_recipes.data.splits.reader import read_for_pack
 
-        return sets_to_pack(root, skip_missing, columns)
+        return read_for_pack(ClassWalker, root, skip_missing, keys)
 
     def input_spec(self, saved: InputSpec | None) -> InputSpec:
         named = self.architecture.spec_for_file() if self.config.init_from else None

@@ -14,13 +14,14 @@ from lightning_recipes.base.workers import loader_workers
 from lightning_recipes.classification.audit.features import Describer
 from lightning_recipes.classification.audit.findings import TABLES, Audit
 from lightning_recipes.classification.audit.labels import FOLDS
-from lightning_recipes.classification.audit.reading import Pooled, read_pooled
+from lightning_recipes.classification.audit.reading import read_pooled
 from lightning_recipes.classification.config import ClassificationConfig
 from lightning_recipes.classification.facts import ClassificationFacts
 from lightning_recipes.commands.unused_keys import warn_of_unused
 from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping
 from lightning_recipes.data.formats.finding import is_pattern
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.engine.distributed.hardware import choose_hardware
 from lightning_recipes.engine.failures import explained
 from lightning_recipes.engine.opening import Model, ModelPath, find_source
@@ -71,7 +72,7 @@ def audit(
         size = config.data.batch_size
         size = size if "data.batch_size" in values else min(size, 32 if device.type == "cpu" else 256)
         workers = loader_workers(config.data.workers, device.type)
-        readable, features, signatures = describer.describe(data.labelled.images, size, workers)
+        readable, features, signatures = describer.describe(data.images, size, workers)
         folds = config.data.folds or FOLDS
         found = Audit.of(data.subset(readable), features.to(device), signatures, folds, config.data.split_seed)
 
@@ -92,11 +93,11 @@ def _keep_out_of_data(folder: Path, data: DataConfig) -> None:
                 raise RecipeError(f"output={folder} would change the data in {root}. Choose a folder outside it.")
 
 
-def _network(model: Model, data: Pooled) -> nn.Module:
+def _network(model: Model, data: SampleTable) -> nn.Module:
     task = model.task
     if model.facts:
         is_frozen = isinstance(task.config, ClassificationConfig) and task.config.head.fit
-        if not is_frozen and model.facts.split.trained.among(data.labelled.images).any():
+        if not is_frozen and model.facts.split.trained.among(data.images).any():
             warn(
                 "The run trained on some of these images, so its features may hide their wrong labels. "
                 f"Those of recipe={_DEFAULT_RECIPE} cannot."
@@ -104,14 +105,14 @@ def _network(model: Model, data: Pooled) -> nn.Module:
         return model.network(model.facts)
     # The head is never used, but one that is loaded must fit its file.
     loads_head = task.config.init_from and not task.config.init_exclude
-    facts = task.facts_without_data() if loads_head else ClassificationFacts(classes=data.labelled.in_order())
+    facts = task.facts_without_data() if loads_head else ClassificationFacts(classes=data.in_order())
     return task.initial_network(model.spec, facts)
 
 
 def _summary(found: Audit) -> Iterator[str]:
     data = found.data
-    yield f"Labels   {len(found.disputed):,} of {len(data.paths):,} differ from the suggestion"
-    across, unlike = found.differ(data.splits).sum(), found.differ(data.labels).sum()
+    yield f"Labels   {len(found.disputed):,} of {len(data):,} differ from the suggestion"
+    across, unlike = found.differ(data.split_names()).sum(), found.differ(data.label_names()).sum()
     details = f": {across:,} across splits, {unlike:,} with different labels"
     yield f"Copies   {(pairs := len(found.duplicates.first)):,} pair(s) of near-duplicates{details * bool(pairs)}"
     yield f"Outliers {len(found.outliers):,} image(s) far from all others"

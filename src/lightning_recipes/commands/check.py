@@ -1,15 +1,21 @@
 """The `check` command: read a whole data set as a recipe would, and list all that is wrong."""
 
+import os
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from lightning_recipes.base.console import say, text_table
-from lightning_recipes.base.errors import some
+from lightning_recipes.base.console import say, text_table, warn
+from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.outputs import note_written, prepare_outputs, was_written
+from lightning_recipes.base.paths import absolute
+from lightning_recipes.base.text import write_csv
 from lightning_recipes.commands.unused_keys import warn_of_unused
 from lightning_recipes.config.compose import Recipe, load_recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping
@@ -18,9 +24,10 @@ from lightning_recipes.data.scanning import decode_all
 from lightning_recipes.data.splits.copies import SIGNATURE_SIZE, find_copies, signature
 from lightning_recipes.data.splits.dealing import components
 from lightning_recipes.data.survey import conversion_losses
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.tasks import find_task
 
-_MOST_CLASSES = 40
+_MOST_CLASSES, _MOST_ALIKE = 40, 10
 
 
 @dataclass(frozen=True)
@@ -35,23 +42,43 @@ class Checkup:
     """By set, the images in each class, where the task has classes."""
 
 
-def check(recipe: Recipe | None = None, overrides: Overrides = None) -> Checkup:
-    """Decode every image of a recipe's data, and print the class balance and each problem."""
+def check(
+    recipe: Recipe | None = None,
+    overrides: Overrides = None,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+) -> Checkup:
+    """Decode every image of a recipe's data, and print the class balance and each problem, the gravest first.
+
+    `output` is a CSV file for the table of samples as it was understood, which can be edited and used as `data.root`.
+    One that has been edited is replaced only with `overwrite`.
+    """
     config = load_recipe(recipe, values := as_mapping(overrides))
     warn_of_unused("check", values, config, from_checkpoint=False)
+    if target := absolute(output) if output else None:
+        if target.suffix.lower() != ".csv":
+            raise RecipeError(f"output={target} should end in .csv.")
+        prepare_outputs([target], was_written, "a table as `check` left it", overwrite)
     task = find_task(config.task)(config)
     spec = task.initial_spec()
     inventory = task.inventory(spec)
     sets, problems, hashes, signatures = inventory.images, list(inventory.problems), [], []
+    if target and inventory.tables:  # Before the slow part.
+        _write_table(inventory.tables, target)
+    elif target:
+        warn(f"{target} is not written, since no set was read.")
+    found_here: list[str] = []
     for name, images in sets.items():
         signatures.append(np.zeros((len(images), SIGNATURE_SIZE), np.float16))
         failures, found = decode_all(images, f"Reading {name}", spec.pixel_range, partial(_sign, signatures[-1]))
         hashes.append(found)
-        problems += failures.values()
+        found_here += failures.values()
     if sets:
-        problems += conversion_losses(Joined(list(sets.values())), spec.pixel_range)
-        problems += _duplicates(sets, np.concatenate(hashes), np.concatenate(signatures))
-    problems = list(dict.fromkeys(problems))
+        found_here += _duplicates(sets, np.concatenate(hashes), np.concatenate(signatures))
+        found_here += conversion_losses(Joined(list(sets.values())), spec.pixel_range)
+    last = len(problems) - inventory.minor_count
+    problems = list(dict.fromkeys([*problems[:last], *found_here, *problems[last:]]))
 
     counts = {name: len(images) for name, images in sets.items()}
     if inventory.labels_summary:
@@ -59,10 +86,53 @@ def check(recipe: Recipe | None = None, overrides: Overrides = None) -> Checkup:
     if balance := {name: classes for name, classes in inventory.balance.items() if classes}:
         say(_balance_table(balance))
     if problems:
-        say("\n".join(problems))
+        say("\n".join(_folded(problems)))
     read = ", ".join(f"{count:,} {name}" for name, count in counts.items()) or "0"
     say(f"Found {f'{len(problems):,} problem(s)' if problems else 'no problems'} in {read} images.")
     return Checkup(problems, counts, balance)
+
+
+def _write_table(sets: Mapping[str, SampleTable], target: Path) -> None:
+    """Writes a row for each sample. In restoration, `path` is the input and `label` the clean image, if it has one."""
+    parts: dict[str, SampleTable] = {}
+    for name, found in sets.items():
+        if found.queries:
+            parts |= {"query": found.queries, "gallery": replace(found, queries=None)}
+        elif type(found) is SampleTable:  # A list of pairs has no row for each image.
+            parts[name] = found
+    extra = {
+        "group": any(p.groups is not None for p in parts.values()),
+        "camera": any(p.cameras is not None for p in parts.values()),
+    }
+
+    def rows(name: str, found: SampleTable) -> Iterator[Sequence[object]]:
+        paths, clean = (
+            [each.path(at) for at in range(len(each))] for each in (found.inputs or found.images, found.images)
+        )
+        columns = {
+            "group": found.group_names(),
+            "camera": [""] * len(found) if found.cameras is None else found.cameras,
+        }
+        labels, split = clean if found.inputs else found.as_cells(found.label_names()), name.partition("/")[0]
+        return zip(
+            paths, labels, [split] * len(found), *(columns[title] for title in extra if extra[title]), strict=True
+        )
+
+    header = ["path", "label", "split", *(title for title in extra if extra[title])]
+    write_csv(target, header, (row for name, found in parts.items() for row in rows(name, found)))
+    note_written(target)
+    say(f"Wrote {target}. It can be edited, and used as data.root.")
+
+
+def _folded(problems: Sequence[str]) -> Iterator[str]:
+    """Yields the first few lines of each kind. Lines are of a kind if they differ only in their names and numbers."""
+    kinds = defaultdict(list)
+    for line in problems:
+        kinds[" ".join(re.findall(r"(?<!\S)[A-Za-z]+(?=[.,:]?(?:\s|$))", line)[:3])].append(line)
+    for lines in kinds.values():
+        if len(lines) > _MOST_ALIKE + 1:
+            lines[_MOST_ALIKE:] = [f"  … and {len(lines) - _MOST_ALIKE:,} more like these."]
+        yield from lines
 
 
 def _sign(signatures: np.ndarray, index: int, image: Image.Image) -> None:

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -27,21 +28,21 @@ from lightning_recipes.data.decoding import encoded_bytes
 from lightning_recipes.data.formats.caffe2 import write_record
 from lightning_recipes.data.formats.finding import is_pattern
 from lightning_recipes.data.formats.packs import is_pack, record_key, write_manifest
-from lightning_recipes.data.formats.source import Columns, PackSet
 from lightning_recipes.data.images import read_image
 from lightning_recipes.data.loading import in_workers
 from lightning_recipes.data.survey import SAMPLED, conversion_losses
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.engine.failures import explained
 from lightning_recipes.engine.process import quiet_lightning
-from lightning_recipes.schema.data import LowAndHigh
-from lightning_recipes.schema.section import Section, checked
+from lightning_recipes.schema.data import GroupBy, LowAndHigh, TagKeys
+from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import as_range
 from lightning_recipes.schema.tasks import find_task, own_tasks
 
 _CHUNK, _SAMPLED, _PAGE = 16, 48, 4096
 
 
-class PackOptions(Section):
+class PackOptions(TagKeys):
     task: str | None = None
     """The task whose layouts `input` is read by. By default the one that recognises it."""
     max_side: PositiveInt | None = None
@@ -52,12 +53,8 @@ class PackOptions(Section):
     """Of the JPEGs that `max_side` shrinks. Other formats are stored without loss."""
     pixel_range: LowAndHigh | None = None
     """The stored values that mean black and white. With it, each image is converted to 8 bits."""
-    skip_unreadable: bool = False
-    """Leave out and count images that are corrupt or missing."""
-    image_column: str | None = None
-    """Of WebDataset or Parquet shards, where it is not recognised."""
-    label_column: str | None = None
-    """The same for the label or identity."""
+    group_by: GroupBy = None
+    """A column that the pack is to keep, where it is not recognised as one of groups."""
     workers: NonNegativeInt | Literal["auto"] = "auto"
     """Processes that read and decode. They change no result."""
 
@@ -71,11 +68,13 @@ def pack(
 ) -> Path:
     """Write a data set in a form that loads fast, and return its folder, which serves as `data.root`.
 
-    The overrides are `max_side`, `decoded`, `quality`, `pixel_range`, `skip_unreadable`, `image_column`,
-    `label_column`, `workers` and `task`.
+    The overrides are `max_side`, `decoded`, `quality`, `pixel_range`, `workers` and `task`, and the `data` keys that
+    say how to read a set, such as `label_column` and `skip_unreadable`.
     With `overwrite`, an earlier pack is replaced once the new one is whole. No other folder ever is.
     """
-    options = checked(PackOptions, nest(parse(as_mapping(overrides), PackOptions)))
+    # Messages suggest the keys as a recipe has them.
+    values = {key.removeprefix("data."): value for key, value in as_mapping(overrides).items()}
+    options = checked(PackOptions, nest(parse(values, PackOptions)))
     root, target = absolute(input), absolute(output)
     if not (root.exists() or is_pattern(root)):
         raise RecipeError(f"input={root} does not exist.")
@@ -103,26 +102,29 @@ def pack(
     return target
 
 
-def _read(root: Path, options: PackOptions) -> tuple[str, dict[str, PackSet]]:
+def _read(root: Path, options: PackOptions) -> tuple[str, dict[str, SampleTable]]:
     """A task that is sure of the layout reads it. Otherwise the first that packs at all does."""
     tasks = {name: find_task(name) for name in ([options.task] if options.task else own_tasks())}
     with redirect_stdout(io.StringIO()):  # What a task says of data that is not its own would mislead.
         sure = [name for name, task in tasks.items() if task.recognises(root)]
-    columns = {"columns": Columns(options.image_column, options.label_column)}
     for name in sure or tasks:
         read: Any = tasks[name].sets_to_pack
-        if sets := read(root, options.skip_unreadable, **(columns if accepts(read, "columns") else {})):
+        if sets := read(root, options.skip_unreadable, **({"keys": options} if accepts(read, "keys") else {})):
             return name, sets
     raise RecipeError(f"task={options.task} has no data that can be packed.")
 
 
-def _with_one_class_list(sets: dict[str, PackSet]) -> dict[str, PackSet]:
+def _with_one_class_list(sets: dict[str, SampleTable]) -> dict[str, SampleTable]:
     """So that a label means the same in every database, also to readers that know nothing of `pack.json`."""
     in_order = sorted(sets, key=lambda name: name != "train")
-    classes = list(dict.fromkeys(label for name in in_order for label in sets[name].classes))
-    positions = {label: position for position, label in enumerate(classes)}
-    labels = {name: np.array([positions[c] for c in found.classes])[found.labels] for name, found in sets.items()}
-    return {name: replace(sets[name], classes=classes, labels=labels[name]) for name in in_order}
+    names = {name: found.as_cells(found.classes) for name, found in sets.items()}
+    listed = (
+        names[name] if sets[name].kind == "identity" or sets[name].multi_label else sets[name].in_order()
+        for name in in_order
+    )
+    positions = {label: position for position, label in enumerate(dict.fromkeys(chain.from_iterable(listed)))}
+    labels = {name: replace(found, classes=names[name]).positions_in(positions) for name, found in sets.items()}
+    return {name: replace(sets[name], classes=list(positions), labels=labels[name]) for name in in_order}
 
 
 @contextmanager
@@ -141,7 +143,7 @@ def _drafting(target: Path, overwrite: bool) -> Iterator[Path]:
 class _Records:
     """A set's records, some at a time. An image that cannot be read gives the reason in its place."""
 
-    def __init__(self, found: PackSet, options: PackOptions) -> None:
+    def __init__(self, found: SampleTable, options: PackOptions) -> None:
         self.found, self.options = found, options
 
     def __getitem__(self, indices: Sequence[int]) -> list[bytes | str]:
@@ -173,7 +175,7 @@ class _Records:
         return file.getvalue()
 
 
-def _estimate(found: PackSet, options: PackOptions) -> int:
+def _estimate(found: SampleTable, options: PackOptions) -> int:
     """From a few images. LMDB gives whole pages to a record of over half a page, and shares them among the rest."""
     count = len(found.images)
     records = _Records(found, options)[np.unique(np.linspace(0, count - 1, _SAMPLED).astype(int)).tolist()]
@@ -182,7 +184,7 @@ def _estimate(found: PackSet, options: PackOptions) -> int:
     return 3 * _PAGE + int(count * (each + len(found.images.name(0)) + 40))
 
 
-def _write_set(folder: Path, found: PackSet, options: PackOptions) -> None:
+def _write_set(folder: Path, found: SampleTable, options: PackOptions) -> None:
     count, problems = len(found.images), []
     if options.decoded or options.max_side or options.pixel_range:  # What is lost now is lost for good.
         for line in conversion_losses(found.images, as_range(options.pixel_range), SAMPLED):
@@ -217,8 +219,7 @@ def _write_set(folder: Path, found: PackSet, options: PackOptions) -> None:
         raise RecipeError(f"No {folder.name} image can be read. {problems[0]}")
     if problems:
         warn(f"Left out {len(problems):,} {folder.name} image(s). {some(problems, 3)}")
-        cameras = None if found.cameras is None else found.cameras[kept]
-        found = replace(found, images=found.images.subset(kept), labels=found.labels[kept], cameras=cameras)
+        found = replace(found.take(np.array(kept)), classes=found.classes, labels=found.labels[kept])
     write_manifest(
         folder, found, options.model_dump(include={"max_side", "decoded", "quality", "pixel_range"}), checksums
     )

@@ -17,11 +17,11 @@ from lightning_recipes.config.overrides import Overrides, as_mapping, take_optio
 from lightning_recipes.core.predictor import Predictor
 from lightning_recipes.core.writing import WriteJob
 from lightning_recipes.data.formats.finding import is_pattern, names_shards
-from lightning_recipes.data.formats.source import Columns, Reading
 from lightning_recipes.data.formats.stored import stored_files
 from lightning_recipes.data.listing import FileList, list_images
 from lightning_recipes.data.scanning import decode_all
 from lightning_recipes.data.survey import warn_of_conversion
+from lightning_recipes.data.table import ReadOptions
 from lightning_recipes.engine.distributed.hardware import choose_hardware
 from lightning_recipes.engine.failures import explained
 from lightning_recipes.engine.opening import Model, ModelPath, Source, find_source
@@ -117,9 +117,7 @@ def _input_files(given: Path, data: DataConfig, job: WriteJob) -> FileList:
     """Only tasks that train on shards predict from them. Others would name their outputs after an archive's members."""
     if hasattr(data, "image_column"):
         problems: list[str] = []
-        columns = Columns(data.image_column, getattr(data, "label_column", None))
-        reading = Reading(problems.append, columns, getattr(data, "raw_order", "auto"))
-        if stored := stored_files(given, reading):
+        if stored := stored_files(given, ReadOptions.of(data, problems.append)):
             job.leave_out({given / str(number): problem for number, problem in enumerate(problems)})
             return stored
     elif names_shards(given):

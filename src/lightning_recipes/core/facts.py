@@ -1,11 +1,14 @@
 """What a task knows of its data, apart from the samples."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
+from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.splits.saved import SavedSplit
+from lightning_recipes.data.table import SampleTable
 
 
 class Facts(BaseModel):
@@ -30,3 +33,18 @@ class Inventory:
     """By set, the images in each class, where the task has classes."""
     labels_summary: str | None = None
     """The first classes or identities, and where they came from."""
+    tables: dict[str, SampleTable] = field(default_factory=dict)
+    """By set, the samples as they were understood. `check` can write these."""
+    minor_count: int = 0
+    """How many of the last problems are less grave than an unreadable image."""
+
+    @classmethod
+    def of(cls, sets: Mapping[str, SampleTable], findings: Findings, labels_summary: str | None) -> "Inventory":
+        images: dict[str, ImageList] = {}
+        for name, found in sets.items():
+            images |= {f"{name}/query": found.queries.images} if found.queries else {}
+            images |= {name: found.images} | ({f"{name}/inputs": found.inputs} if found.inputs else {})
+        balance = {name: found.counts() for name, found in sets.items() if found.kind == "label"}
+        return cls(
+            images, findings.lines(), balance, labels_summary, dict(sets), len(findings.doubts + findings.oddities)
+        )

@@ -1,12 +1,9 @@
 """A ready DataModule for a task of the user's whose data is a folder of images."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core.split_data import SplitDataModule
@@ -15,34 +12,27 @@ from lightning_recipes.data.listing import FileList, existing_folder, image_file
 from lightning_recipes.data.samples import Samples
 from lightning_recipes.data.splits.reader import Splits
 from lightning_recipes.data.splits.saved import SavedSplit
+from lightning_recipes.data.table import SampleTable, Sets
 from lightning_recipes.schema.data import DataConfig
 
 
-@dataclass(frozen=True)
-class _Images:
-    images: FileList
-
-    @classmethod
-    def under(cls, folder: Path) -> "_Images":
-        if not (files := FileList(folder, image_files(folder))):
-            raise RecipeError(f"{folder} holds no images.")
-        return cls(files)
-
-    def subset(self, keep: np.ndarray) -> "_Images":
-        return _Images(self.images.subset(np.flatnonzero(keep)))
-
-
-class _FolderSplits(Splits[_Images]):
+class _FolderSplits(Splits):
     val_share, most_val_images = 0.2, 10_000
 
-    def find(self, root: Path, key: str, findings: Findings) -> dict[str, Callable[[], _Images]]:
+    def find(self, root: Path, key: str, findings: Findings) -> Sets:
         folders = {
             split: root / name for name in subfolders(existing_folder(root, key)) if (split := split_named(name))
         }
-        return {split: partial(_Images.under, folder) for split, folder in (folders or {"train": root}).items()}
+        return {split: partial(_images_under, folder) for split, folder in (folders or {"train": root}).items()}
 
 
-class ImageDataModule(SplitDataModule[_Images]):
+def _images_under(folder: Path) -> SampleTable:
+    if not (files := FileList(folder, image_files(folder))):
+        raise RecipeError(f"{folder} holds no images.")
+    return SampleTable.unlabelled(files)
+
+
+class ImageDataModule(SplitDataModule):
     """The images under `data.root`, in `train`, `val` and `test` folders or with no splits.
 
     It honours `val_root`, `test_root` and the keys that cut splits, groups and folds, and a run saves its split.
@@ -67,12 +57,12 @@ class ImageDataModule(SplitDataModule[_Images]):
         source = _FolderSplits(config, saved_split)
         sets = source.read(splits)
         source.findings.settle()
-        self._samples = {name: samples(name, found.images) for name, found in sets.items()}
+        self._samples = {name: samples(name, cast(FileList, found.images)) for name, found in sets.items()}
         self._make_samples = samples
         self.add_sets(source, sets)
 
     def _reopened(self, **keys: Any) -> "ImageDataModule":
         return ImageDataModule(self.config, self._make_samples, **keys)
 
-    def samples(self, name: str, found: _Images) -> Samples:
+    def samples(self, name: str, found: SampleTable) -> Samples:
         return self._samples[name]

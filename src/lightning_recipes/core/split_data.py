@@ -2,27 +2,26 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import Any, ClassVar, Generic
+from copy import copy
+from typing import Any, ClassVar
 
 import numpy as np
 
 from lightning_recipes.base.console import warn
-from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.facts import Facts
 from lightning_recipes.data.demos import Writers, resolve_demo
 from lightning_recipes.data.samples import Batch, Samples
 from lightning_recipes.data.scanning import content_hashes, digest
 from lightning_recipes.data.splits.groups import group_hashes
-from lightning_recipes.data.splits.holder import S
 from lightning_recipes.data.splits.reader import Splits
 from lightning_recipes.data.splits.saved import READ_LIMIT, SavedSplit, TrainedOn
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.data import DataConfig
 from lightning_recipes.schema.section import checked
 
 
-class SplitDataModule(TaskDataModule, Generic[S]):
+class SplitDataModule(TaskDataModule):
     """A task supplies `config_type`, `demos` and `samples`. Its constructor reads the sets and calls `add_sets`."""
 
     config_type: ClassVar[type[DataConfig]] = DataConfig
@@ -39,7 +38,7 @@ class SplitDataModule(TaskDataModule, Generic[S]):
         return config
 
     @abstractmethod
-    def samples(self, name: str, found: S) -> Samples:
+    def samples(self, name: str, found: SampleTable) -> Samples:
         """One set as the loader takes it. The set named `train` is augmented."""
 
     @abstractmethod
@@ -55,40 +54,41 @@ class SplitDataModule(TaskDataModule, Generic[S]):
             self.scored_sets["test"], self.groups = other.scored_sets["test"], self.groups | other.groups
         return super().test_dataloader()
 
-    def targets(self, train: S, hash_version: int) -> np.ndarray:
+    def targets(self, train: SampleTable) -> Any:
         """A number for each training image's target, by which a resumed run notices changed labels."""
         return np.zeros(0)
 
-    def add_sets(self, source: Splits[S], sets: Mapping[str, S]) -> None:
+    def add_sets(self, source: Splits, sets: Mapping[str, SampleTable]) -> None:
         """Make the samples of each set, and note in `facts` how the data was divided."""
         self.origin = source.origin()
         """For a summary: where the sets came from, if the data does not have them."""
         self.labels_summary = source.labels_summary
         self._found, self._saved_split = dict(sets), source.saved
         for name, found in sets.items():
-            if self.config.group_by and source.labelling(found):
-                with suppress(RecipeError):  # Data that is only scored need not have the run's groups.
-                    self.groups[name] = group_hashes(source.groups_of(name, found), found.images)
+            if found.kind and found.groups is not None:
+                self.groups[name] = group_hashes(found.groups, found.images)
             if name != "train":
                 self.add_scored(self.samples(name, found))
                 continue
             self.train_set = self.samples(name, found)
             self.facts.split = source.record(found)
-            self.facts.fingerprint = self._fingerprint(self.facts.split.trained, source.saved)
+            self.facts.fingerprint = self.facts.split.fingerprint(found.images, self.targets(found), source.saved)
             self.facts.source_fingerprint = _source_fingerprint(source, sets)
 
-    def _fingerprint(self, trained: TrainedOn, then: SavedSplit | None) -> str:
-        train = self._found["train"]
-        return SavedSplit(trained=trained).fingerprint(train.images, self.targets(train, trained.hash_version), then)
+    def _fingerprint_against(self, then: SavedSplit) -> str:
+        """Returns the fingerprint that this data would have in a run that was resumed with the split `then`."""
+        train, version, resumed = self._found["train"], then.trained.hash_version, copy(self)
+        if version != self.facts.split.trained.hash_version:
+            resumed.facts = self.facts.model_copy(
+                update={"split": SavedSplit(trained=TrainedOn.of(train.images, version))}
+            )
+        return resumed.facts.split.fingerprint(train.images, resumed.targets(train), then)
 
     def warn_if_changed(self, saved: Facts) -> None:
         then, is_fitting = saved.split, self.trainer and self.trainer.state.fn == "fit" and "train" in self._found
         is_compared = then == self._saved_split  # Reading the sets has warned of what it could.
         if is_fitting and saved.fingerprint:
-            trained = self.facts.split.trained
-            if trained.hash_version != then.trained.hash_version:
-                trained = TrainedOn.of(self._found["train"].images, then.trained.hash_version)
-            if saved.fingerprint != (self.facts.fingerprint if is_compared else self._fingerprint(trained, then)):
+            if saved.fingerprint != (self.facts.fingerprint if is_compared else self._fingerprint_against(then)):
                 warn(
                     "The training data is not what the checkpoint was trained on. To hold out the same images as "
                     "then, give the DataModule the earlier one's facts.split as saved_split."
@@ -104,14 +104,14 @@ class SplitDataModule(TaskDataModule, Generic[S]):
         return super().summary() + self.origin
 
 
-def _source_fingerprint(source: Splits[S], sets: Mapping[str, S]) -> str:
+def _source_fingerprint(source: Splits, sets: Mapping[str, SampleTable]) -> str:
     """Digests the names and labels of the data's own training and validation sets, and all else that moves a cut."""
     uncut, parts = source.uncut, []
+    assert uncut is not None
     for found in [uncut, *(sets[name] for name in sets if name.startswith("val") and name not in source.held)]:
-        labelling = source.labelling(found)
-        parts.append(found.images.fingerprint(*[labelling.labels] if labelling else []))
+        parts.append(found.images.fingerprint(*[found.labels] if found.kind else []))
     if source.held and len(uncut.images) <= READ_LIMIT:
         parts.append(uncut.images.fingerprint(content_hashes(uncut.images, version=1)))
-        if "train" in source.groups:
-            parts.append(uncut.images.fingerprint(group_hashes(source.groups_of("train", uncut), uncut.images)))
+        if uncut.groups is not None:
+            parts.append(uncut.images.fingerprint(group_hashes(uncut.groups, uncut.images)))
     return f"{digest(' '.join(parts).encode()):016x}"

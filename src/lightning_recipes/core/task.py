@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from lightning_recipes.core.data import TaskDataModule
     from lightning_recipes.core.module import TaskModule
     from lightning_recipes.core.pictures import Picture
-    from lightning_recipes.data.formats.source import PackSet
+    from lightning_recipes.data.table import SampleTable
 
 C = TypeVar("C", bound=RecipeConfig)
 F = TypeVar("F", bound=Facts)
@@ -62,7 +62,7 @@ class Task(ABC, Generic[C, F]):
         return {}
 
     @classmethod
-    def sets_to_pack(cls, root: Path, skip_missing: bool) -> dict[str, PackSet]:
+    def sets_to_pack(cls, root: Path, skip_missing: bool) -> dict[str, SampleTable]:
         """For `pack`: every labelled set of the data, by the name that its database gets. Empty for no packs."""
         return {}
 

@@ -1,15 +1,43 @@
 """All that is wrong with a data set, collected while it is read."""
 
-from collections.abc import Iterable, Iterator
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.data.left_out import LeftOut, keeping_account
 
+Report = Callable[[str], object]
+"""Takes a problem with the data. Training raises the first; `check` lists them all."""
+
 _SHOWN = 3
+
+
+def refuse(problem: str) -> NoReturn:
+    raise RecipeError(problem)
+
+
+def ignore(problem: str) -> None:
+    """A `Report` for a second reading, whose problems the first has reported."""
+
+
+def as_keys(**values: object) -> str:
+    """Returns `data` keys as they are typed in a shell, for a message to suggest."""
+
+    def text(value: object, is_item: bool = False) -> str:
+        if isinstance(value, list):
+            return f"[{','.join(text(item, True) for item in value)}]"
+        is_plain = re.fullmatch(
+            r"(?!0\d|\d+[._e]\d|(?i:true|false|null)$)[\w*?./-]+( [\w*?./-]+)*", str(value), re.ASCII
+        )
+        return str(value) if is_plain or not (is_item or "," in str(value)) else f'"{value}"'
+
+    return " ".join(shlex.quote(f"data.{key}={text(value)}") for key, value in values.items())
 
 
 @dataclass
@@ -23,11 +51,14 @@ class Findings:
     """What a run can do without, such as a file that has no label."""
     doubts: list[str] = field(default_factory=list)
     """Signs that the data is not what it was taken for. A run shows every one."""
+    misread: list[str] = field(default_factory=list)
+    """The doubts that put all the labels in question."""
     label_files: set[Path] = field(default_factory=set)
     """Those that were read for their labels."""
 
     def lines(self) -> list[str]:
-        return [*self.errors, *self.missing, *self.oddities, *self.doubts]
+        """Returns every problem, the gravest first."""
+        return [*self.misread, *self.errors, *self.missing, *self.doubts, *self.oddities]
 
     @contextmanager
     def listing(self) -> Iterator[None]:
@@ -43,7 +74,7 @@ class Findings:
         try:
             yield
         except RecipeError as error:
-            earlier = [*self.missing, *self.errors, *self.doubts]
+            earlier = [*self.misread, *self.missing, *self.errors, *self.doubts]
             if not earlier or earlier[0] in str(error):
                 raise
             raise RecipeError(f"{first_few(earlier)}\n{error}") from None
@@ -58,9 +89,11 @@ class Findings:
                 self.doubts += account.report(expects_annotations=True)
 
     def settle(self, skip_missing: bool = False, key: str = "data.skip_unreadable", shown: int = _SHOWN) -> None:
+        for line in dict.fromkeys(self.misread):
+            warn(line)
         if self.missing and not skip_missing:
             skip = f"To go on without those images, set {key}=true."
-            raise RecipeError("\n".join([first_few(self.missing), skip, first_few(self.errors)]).strip())
+            raise RecipeError("\n".join([first_few(self.missing, shown), skip, first_few(self.errors, shown)]).strip())
         if self.errors:
             raise RecipeError(first_few(self.errors, shown))
         if self.missing:
@@ -73,5 +106,5 @@ class Findings:
 
 def first_few(problems: Iterable[str], shown: int = _SHOWN) -> str:
     lines = list(dict.fromkeys(problems))
-    more = [f"There are {len(lines) - shown:,} more; `lightning-recipes check` lists them all."]
+    more = [f"There are {len(lines) - shown:,} more; `lightning-recipes check` lists them."]
     return "\n".join(lines[:shown] + more * (len(lines) > shown))

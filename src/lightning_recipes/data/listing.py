@@ -4,6 +4,7 @@ import errno
 import hashlib
 import io
 import os
+import re
 from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,30 +18,30 @@ from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.data.left_out import keeping_account, note_file, note_link
 
-IMAGE_SUFFIXES: tuple[str, ...] = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".ppm",
-    ".pgm",
-)
-IMAGE_SUFFIXES += (".heic", ".heif", ".hif", ".avif")
+IMAGE_SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES += (".ppm", ".pgm", ".heic", ".heif", ".hif", ".avif")
+_HASHED_ROWS = 256
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+SETS = SPLIT_WORDS | {"query": "query", "queries": "query", "gallery": "gallery"}
+"""With re-identification's."""
 
 
 def split_named(word: str) -> str | None:
     return SPLIT_WORDS.get(word.lower())
+
+
+def sets_named(name: str) -> list[str]:
+    """Returns the sets that the words of a name stand for, as `val` does in `ilsvrc12_val_lmdb`."""
+    return [SETS[word] for word in re.findall("[a-z]+", name.lower()) if word in SETS]
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def existing_folder(path: str | Path | None, key: str) -> Path:
@@ -136,6 +137,10 @@ class ImageList(ABC):
         """An image's place, for messages."""
         return f"{self.name(index)} in {self.folder}"
 
+    def path(self, index: int) -> str:
+        """Returns an image's path, which for a stored image leads through its shard."""
+        return os.path.normpath(os.path.join(self.folder, self.name(index)))  # noqa: PTH118 (A Path is slow.)
+
     def subset(self, indices: Iterable[int]) -> "ImageList":
         return _Subset(self, np.fromiter(indices, np.int64))
 
@@ -151,11 +156,15 @@ class ImageList(ABC):
         """A value that is stored with each image, as text that is empty where it lacks. None if there is none such."""
         return None
 
-    def fingerprint(self, *labels: np.ndarray) -> str:
+    def fingerprint(self, *labels: Any) -> str:
         """A digest of the names and labels, which stays the same when the folder moves."""
         digest = hashlib.sha256(self.joined_names())
         for values in labels:
-            digest.update(values.astype("<i8").tobytes())
+            for start in range(
+                0, values.shape[0], _HASHED_ROWS
+            ):  # Tags are sparse, and are hashed as if they were not.
+                rows = values[start : start + _HASHED_ROWS]
+                digest.update((rows if isinstance(rows, np.ndarray) else rows.toarray()).astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 
     def joined_names(self) -> bytes:
@@ -174,19 +183,11 @@ def spread(count: int, most: int | None) -> list[int]:
     return np.linspace(0, count - 1, min(count, most or count)).round().astype(int).tolist()
 
 
-class Joined(ImageList):
-    """Several lists, one after the other."""
+class _View(ImageList):
+    """Images that other lists hold."""
 
-    def __init__(self, parts: Sequence[ImageList]) -> None:
-        self.folder, self._parts = parts[0].folder, parts
-        self._starts = list(accumulate(map(len, parts), initial=0))
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def _find(self, index: int) -> tuple[ImageList, int]:
-        part = bisect(self._starts, index) - 1
-        return self._parts[part], index - self._starts[part]
+    @abstractmethod
+    def _find(self, index: int) -> tuple[ImageList, int]: ...
 
     def name(self, index: int) -> str:
         part, index = self._find(index)
@@ -200,25 +201,38 @@ class Joined(ImageList):
         part, index = self._find(index)
         return part.where(index)
 
+    def path(self, index: int) -> str:
+        part, index = self._find(index)
+        return part.path(index)
+
+
+class Joined(_View):
+    """Several lists, one after the other."""
+
+    def __init__(self, parts: Sequence[ImageList]) -> None:
+        self.folder, self._parts = parts[0].folder, parts
+        self._starts = list(accumulate(map(len, parts), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _find(self, index: int) -> tuple[ImageList, int]:
+        part = bisect(self._starts, index) - 1
+        return self._parts[part], index - self._starts[part]
+
     def joined_names(self) -> bytes:
         return b"".join(part.joined_names() for part in self._parts)
 
 
-class _Subset(ImageList):
+class _Subset(_View):
     def __init__(self, whole: ImageList, indices: np.ndarray) -> None:
         self.folder, self._whole, self._indices = whole.folder, whole, indices
 
     def __len__(self) -> int:
         return len(self._indices)
 
-    def name(self, index: int) -> str:
-        return self._whole.name(int(self._indices[index]))
-
-    def source(self, index: int) -> Path | bytes | np.ndarray:
-        return self._whole.source(int(self._indices[index]))
-
-    def where(self, index: int) -> str:
-        return self._whole.where(int(self._indices[index]))
+    def _find(self, index: int) -> tuple[ImageList, int]:
+        return self._whole, int(self._indices[index])
 
     def shard_files(self) -> Sequence[Path]:
         return self._whole.shard_files()

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from lightning_recipes.schema.data import DataConfig, ImageSize, Labels, LowAndHigh
+from lightning_recipes.schema.data import DataConfig, ImageSize, LowAndHigh, TableKeys
 from lightning_recipes.schema.optimizer import OptimizerConfig
 from lightning_recipes.schema.recipe import ModelConfig, PredictOptions, RecipeConfig
 from lightning_recipes.schema.section import Fraction, PathText, Replaceable, Section
@@ -13,7 +13,7 @@ from lightning_recipes.schema.spec import ChannelMeans, ChannelStds, Interpolati
 AtLeastTwo = Annotated[int, Field(ge=2)]
 
 
-class ReidDataConfig(DataConfig):
+class ReidDataConfig(TableKeys, DataConfig):
     image_size: ImageSize | None = None
     """An integer or `[height, width]`, which images are stretched to. By default `[256, 128]`."""
     interpolation: Interpolation | None = None
@@ -24,12 +24,6 @@ class ReidDataConfig(DataConfig):
     """Of each channel. By default the weights' own, or ImageNet's."""
     pixel_range: LowAndHigh | None = None
     """The stored values that mean black and white, such as `[0, 1023]`. By default those of each file's type."""
-    leave_out: Labels = Field(default_factory=list)
-    """Identities whose images are left out of every set, such as `[new_whale]`."""
-    image_column: str | None = None
-    """The Parquet column or WebDataset extension that holds the image. By default it is recognised."""
-    label_column: str | None = None
-    """The same for the identity, which may also be a field of a sample's JSON."""
     num_classes: PositiveInt | None = None
     """Rows of the head, where that should be more than the data has identities."""
     images_per_identity: AtLeastTwo | None = None

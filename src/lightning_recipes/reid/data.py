@@ -12,14 +12,13 @@ from lightning_recipes.core.facts import Inventory
 from lightning_recipes.core.split_data import SplitDataModule
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.formats.datasets import Datasets, take_datasets
-from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.samples import Samples
 from lightning_recipes.data.splits.saved import SavedSplit
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.reid.config import AugmentConfig, ReidDataConfig
 from lightning_recipes.reid.facts import ReidFacts, spec_for, whole_person
 from lightning_recipes.reid.layouts.demo import write_people
 from lightning_recipes.reid.layouts.pairs import ListedPairs
-from lightning_recipes.reid.layouts.parts import IdentityImages
 from lightning_recipes.reid.layouts.splits import ReidSplits
 from lightning_recipes.reid.samples import PairSamples, RetrievalSamples, TrainSamples
 from lightning_recipes.reid.sampling import IdentityBatches
@@ -27,14 +26,14 @@ from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 
 
-class ReidDataModule(SplitDataModule[IdentityImages]):
+class ReidDataModule(SplitDataModule):
     """Batches of `image` (uint8, N×C×H×W) and `label`; for scoring also `camera`, `is_query` and `in_gallery`.
 
     A list of pairs gives `image`, `pair`, `same` and `fold`.
 
     Args:
-        root: The data set: a path, a map-style `Dataset` of (image, identity) or (image, identity, camera), or a
-            mapping of `train`, `val`, `test`, `query` and `gallery` to such.
+        root: The data set: a path, a DataFrame, a map-style `Dataset` of (image, identity) or (image, identity,
+            camera), or a mapping of `train`, `val`, `test`, `query` and `gallery` to such.
         spec: The network's input. By default 256×128 with ImageNet's statistics.
         augment: The `augment.*` keys of a recipe.
         splits: The splits to read.
@@ -66,25 +65,25 @@ class ReidDataModule(SplitDataModule[IdentityImages]):
         self.spec = spec_for(config, InputSpec.model_validate(spec or whole_person(InputSpec())))
         source = ReidSplits(config, saved_split)
         source.datasets = datasets
-        sets = source.read(splits)
+        sets = {name: source.readable(name, found) for name, found in source.read(splits).items()}
         self._scored = {samples.name: samples for samples in _scored(sets, self.spec, config, source.findings)}
-        source.findings.settle()
+        source.findings.settle(skip_missing=config.skip_unreadable)
         self.facts, self.augment = ReidFacts(), checked(AugmentConfig, augment, "augment.")
         self._sizes = [samples.size() for samples in self._scored.values()]
         self.validates_on_benchmark = {"train", "val"} <= set(splits) and source.validates_on_benchmark()
         self._batches: IdentityBatches | None = None
         if train := sets.get("train"):
             self.facts.num_classes, self._batches = _head_rows(train, config), _batches(train, config)
-            self._sizes.insert(0, f"{len(train.images):,} train images of {len(train.identities):,} identities")
+            self._sizes.insert(0, f"{len(train.images):,} train images of {len(train.classes):,} identities")
         self.add_sets(source, sets)
 
     def _reopened(self, **keys: Any) -> "ReidDataModule":
         return ReidDataModule(spec=self.spec, **self._keys, **keys)
 
-    def samples(self, name: str, found: IdentityImages) -> Samples:
+    def samples(self, name: str, found: SampleTable) -> Samples:
         return TrainSamples(found, self.spec, self.augment) if name == "train" else self._scored[name]
 
-    def targets(self, train: IdentityImages, hash_version: int) -> np.ndarray:
+    def targets(self, train: SampleTable) -> np.ndarray:
         return train.labels
 
     @property
@@ -104,20 +103,17 @@ class ReidDataModule(SplitDataModule[IdentityImages]):
 
 def take_inventory(config: ReidDataConfig, validates: bool) -> Inventory:
     source = ReidSplits(ReidDataModule.checked_config(config.model_dump()))
-    sets, images = source.read_all(validates), dict[str, ImageList]()
+    sets = source.read_all(validates)
     _scored(sets, InputSpec(), config, source.findings)
-    for name, found in sets.items():
-        images |= {f"{name}/query": found.queries.images} if found.queries else {}
-        images[name] = found.images
     if train := sets.get("train"):
         for trial in (_head_rows, _batches):
             with source.findings.listing():
                 trial(train, config)
-    return Inventory(images, source.findings.lines(), labels_summary=source.labels_summary)
+    return Inventory.of(sets, source.findings, source.labels_summary)
 
 
 def _scored(
-    sets: dict[str, IdentityImages], spec: InputSpec, config: ReidDataConfig, findings: Findings
+    sets: dict[str, SampleTable], spec: InputSpec, config: ReidDataConfig, findings: Findings
 ) -> list[RetrievalSamples | PairSamples]:
     scored: list[RetrievalSamples | PairSamples] = []
     for name, found in sets.items():
@@ -129,13 +125,13 @@ def _scored(
     return scored
 
 
-def _head_rows(train: IdentityImages, config: ReidDataConfig) -> int:
-    identities = len(train.identities)
+def _head_rows(train: SampleTable, config: ReidDataConfig) -> int:
+    identities = len(train.classes)
     if config.num_classes and config.num_classes < identities:
         raise RecipeError(f"data.num_classes={config.num_classes} is less than the data's {identities:,} identities.")
     return config.num_classes or identities
 
 
-def _batches(train: IdentityImages, config: ReidDataConfig) -> IdentityBatches | None:
+def _batches(train: SampleTable, config: ReidDataConfig) -> IdentityBatches | None:
     each = config.images_per_identity
     return IdentityBatches(train.labels, config.batch_size, each) if each else None

@@ -8,20 +8,21 @@ from lightning_recipes.base.console import say
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.images import for_scoring, read_input
 from lightning_recipes.data.samples import Samples
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.reid.augment import for_training
 from lightning_recipes.reid.config import AugmentConfig
 from lightning_recipes.reid.layouts.copies import image_numbers
+from lightning_recipes.reid.layouts.folders import DISTRACTOR
 from lightning_recipes.reid.layouts.pairs import ListedPairs
-from lightning_recipes.reid.layouts.parts import DISTRACTOR, IdentityImages
 from lightning_recipes.reid.retrieval import Labels, has_match
 from lightning_recipes.schema.spec import InputSpec
 
 
 class TrainSamples(Samples):
-    def __init__(self, found: IdentityImages, spec: InputSpec, augment: AugmentConfig) -> None:
+    def __init__(self, found: SampleTable, spec: InputSpec, augment: AugmentConfig) -> None:
         super().__init__("train")
-        self.files, self.labels, self.spec, self.augment = found.images, found.labels, spec, augment
-        self.identities = found.identities
+        self.files, self.labels, self.spec, self.augment = found.images, found.labels.astype(np.int64), spec, augment
+        self.identities = found.classes
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -59,15 +60,15 @@ class PairSamples(Samples):
 class RetrievalSamples(Samples):
     """The queries and the gallery. Where the two are one set, each image comes once and is both."""
 
-    def __init__(self, name: str, found: IdentityImages, spec: InputSpec, use_cameras: bool) -> None:
+    def __init__(self, name: str, found: SampleTable, spec: InputSpec, use_cameras: bool) -> None:
         super().__init__(name)
         query, gallery = sides = found.queries or found, found
         self.spec, self.query_files, self.gallery_files = spec, query.images, gallery.images
         self.gallery_start = 0 if query is gallery else len(query.images)
         self.has_cameras = use_cameras and query.cameras is not None and gallery.cameras is not None
         cameras: Any = (query.cameras, gallery.cameras) if self.has_cameras else image_numbers(*sides)
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(gallery.identities + query.identities))}
-        identities = [np.array([numbers[name] for name in side.identities])[side.labels] for side in sides]
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(gallery.classes + query.classes))}
+        identities = [side.positions_in(numbers) for side in sides]
         # A distractor is an identity of its own.
         for side, start in enumerate((0, self.gallery_start)):
             distractors = np.flatnonzero(identities[side] == numbers.get(DISTRACTOR))

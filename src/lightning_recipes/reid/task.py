@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -32,7 +32,7 @@ from lightning_recipes.schema.spec import InputSpec
 # What only training needs is imported where it is used, so that `predict` starts without Lightning.
 if TYPE_CHECKING:
     from lightning_recipes.core.pictures import Picture
-    from lightning_recipes.data.formats.source import Columns, PackSet
+    from lightning_recipes.data.table import SampleTable
     from lightning_recipes.reid.data import ReidDataModule
     from lightning_recipes.reid.module import ReidModule
 
@@ -52,14 +52,15 @@ class Reid(Task[ReidConfig, ReidFacts]):
         self.architecture.pin(self.config.model)
 
     @classmethod
-    def sets_to_pack(cls, root: Path, skip_missing: bool, columns: Columns | None = None) -> dict[str, PackSet]:
-        from lightning_recipes.reid.layouts.packing import sets_to_pack
+    def sets_to_pack(cls, root: Path, skip_missing: bool, keys: Any = None) -> dict[str, SampleTable]:
+        from lightning_recipes.data.splits.reader import read_for_pack
+        from lightning_recipes.reid.layouts.folders import IdentityWalker
 
-        return sets_to_pack(root, skip_missing, columns)
+        return read_for_pack(IdentityWalker, root, skip_missing, keys)
 
     @classmethod
     def recognises(cls, root: Path) -> bool:
-        from lightning_recipes.reid.layouts.packing import is_distinctive
+        from lightning_recipes.reid.layouts.folders import is_distinctive
 
         return is_distinctive(root)
 

@@ -16,22 +16,23 @@ _LABELS, _PAIRS, _OUTLIERS = 60, 48, 30
 
 
 def write_audit_page(found: Audit, target: Path, pixel_range: PixelRange | None) -> None:
-    data, pairs, labels = found.data, found.duplicates, found.data.labels
-    above = Path(os.path.commonpath([Path(path).parent for path in (min(data.paths), max(data.paths))]))
+    data, pairs, labels = found.data, found.duplicates, found.data.label_names()
+    paths, splits = data.paths(), data.split_names()
+    above = Path(os.path.commonpath([Path(path).parent for path in (min(paths), max(paths))]))
 
     def named(label: str) -> str:
-        return (", ".join(parted(label)) or "no tag") if data.labelled.multi_label else label
+        return (", ".join(parted(label)) or "no tag") if data.multi_label else label
 
     def card(index: int) -> dict[str, object]:
-        images = data.labelled.images
+        images = data.images
         return {
             "picture": tile(read_image(images.source(index), 3, images.where(index), pixel_range)).png_or_jpeg,
-            "path": Path(data.paths[index]).relative_to(above).as_posix(),
+            "path": Path(paths[index]).relative_to(above).as_posix(),
             "label": named(labels[index]),
-            "split": data.splits[index],
+            "split": splits[index],
         }
 
-    across, unlike, disputed = found.differ(data.splits), found.differ(labels), found.disputed
+    across, unlike, disputed = found.differ(splits), found.differ(labels), found.disputed
     # Those that spoil a score or contradict each other matter most.
     urgent = np.argsort(~(across | unlike), kind="stable")[:_PAIRS]
     render(

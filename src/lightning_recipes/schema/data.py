@@ -1,7 +1,7 @@
 """The `data` keys that every task has."""
 
 import re
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
@@ -23,7 +23,10 @@ def _rising(values: list[float]) -> list[float]:
 
 LowAndHigh = Annotated[list[FiniteFloat], Field(min_length=2, max_length=2), AfterValidator(_rising)]
 
-Labels = list[Annotated[str, BeforeValidator(lambda label: str(label) if isinstance(label, int | float) else label)]]
+Text = Annotated[str, BeforeValidator(lambda text: str(text) if isinstance(text, int | float) else text)]
+"""A name, which the command line may have read as a number."""
+
+PATTERN_FIELDS = ("label", "split", "group", "camera")
 
 
 def is_column(group_by: str) -> bool:
@@ -37,6 +40,51 @@ def _compiles(pattern: str) -> str:
     except re.error as error:
         raise ValueError(f"should be a column, folder or a regular expression ({error})") from None
     return pattern
+
+
+def _has_known_fields(pattern: str) -> str:
+    for name in (name for name in re.findall(r"\{(.*?)\}", pattern) if name not in PATTERN_FIELDS):
+        raise ValueError(f"has the field {{{name}}}, and the fields are {', '.join(PATTERN_FIELDS)}")
+    return pattern
+
+
+GroupBy = Annotated[str, Field(min_length=1), AfterValidator(_compiles)] | Literal[False] | None
+
+
+class TableKeys(Section):
+    """The keys that say how to read a data set, in the built-in tasks and in `pack`."""
+
+    image_column: Text | None = None
+    """The column of a table, sidecar or shard that names or holds the image. By default it is recognised."""
+    label_column: Text | None = None
+    """The same for the label: a class, an identity or a clean image."""
+    split_column: Text | None = None
+    """The same for the split."""
+    camera_column: Text | None = None
+    """The same for re-identification's camera."""
+    pattern: Annotated[str, Field(min_length=1), AfterValidator(_has_known_fields)] | None = None
+    """What the parts of a path mean, as in `*/{label}/*`. Also `{split}`, `{group}` and `{camera}`."""
+    leave_out: list[Text] = Field(default_factory=list)
+    """Labels, folders or globs whose images are left out of every set, such as `[unlabelled,*_mask.png]`."""
+    skip_unreadable: bool = False
+    """Read every image before the run, and leave out and count those that are corrupt or missing."""
+
+
+class TagKeys(TableKeys):
+    """Those keys where an image may have several labels."""
+
+    label_column: Text | Annotated[list[Text], Field(min_length=1)] | None = None  # type: ignore[assignment]
+    """The column that holds the label, or a list with a column of 0 and 1 for each tag. By default it is recognised."""
+    multi_label: bool = False
+    """An image may have any number of labels, scored by `map` and `f1`. A list as `label_column` implies it."""
+    minus_one: Literal["absent", "present", "leave_out"] | None = None
+    """What -1 means in a tag's column. `leave_out` drops the image."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _columns_are_tags(cls, values: Any) -> Any:
+        has_list = isinstance(values, dict) and isinstance(values.get("label_column"), list | tuple)
+        return {"multi_label": True, **values} if has_list else values
 
 
 class DataConfig(Section):
@@ -55,7 +103,7 @@ class DataConfig(Section):
     """The share to hold out for testing, where the data has no such set."""
     split_seed: NonNegativeInt = 0
     """Picks what is held out. The split is saved with the run and does not move with `seed`."""
-    group_by: Annotated[str, Field(min_length=1), AfterValidator(_compiles)] | Literal[False] | None = None
+    group_by: GroupBy = None
     """What stays on one side of every split: a column, `folder`, or a pattern on the path. `false` for nothing."""
     folds: Annotated[int, Field(ge=2)] | None = None
     """Cross-validation: the training data is cut into so many folds, and one of them is the validation set."""

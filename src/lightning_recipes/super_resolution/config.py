@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from lightning_recipes.schema.data import DataConfig, LowAndHigh
+from lightning_recipes.schema.data import DataConfig, LowAndHigh, TableKeys, Text
 from lightning_recipes.schema.optimizer import EmaConfig, ScheduleConfig
 from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.section import Fraction, Replaceable, Section
@@ -29,7 +29,7 @@ Filters = Annotated[
 ]
 
 
-class SuperResolutionDataConfig(DataConfig):
+class SuperResolutionDataConfig(TableKeys, DataConfig):
     batch_size: PositiveInt = 16
     """Patches per optimizer step, over all devices, nodes and accumulation."""
     scale: Annotated[int, Field(ge=1, le=16)] = 2
@@ -40,6 +40,8 @@ class SuperResolutionDataConfig(DataConfig):
     """1 trains a network for grey images, and makes colour ones grey."""
     pixel_range: LowAndHigh | None = None
     """The stored values that mean black and white, such as `[0, 1023]`. By default those of each file's type."""
+    pair_names: Annotated[list[Text], Field(min_length=2, max_length=2)] | Literal[False] | None = None
+    """As in `[NOISY,GT]`: an input's path is its clean image's, with the second word replaced by the first."""
     skip_small: bool = False
     """Leave out images that are too small for a patch or a score, where they would stop the run."""
 

@@ -11,16 +11,15 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.core.split_data import SplitDataModule
 from lightning_recipes.data.findings import Findings
-from lightning_recipes.data.listing import ImageList
+from lightning_recipes.data.formats.datasets import take_datasets
 from lightning_recipes.data.scanning import content_hashes
 from lightning_recipes.data.splits.saved import SavedSplit
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.section import checked
 from lightning_recipes.super_resolution.config import AugmentConfig, DegradeConfig, SuperResolutionDataConfig
 from lightning_recipes.super_resolution.facts import SuperResolutionFacts
 from lightning_recipes.super_resolution.layouts.demo import write_shapes
-from lightning_recipes.super_resolution.layouts.pairs import PairedImages
-from lightning_recipes.super_resolution.layouts.sizes import usable
-from lightning_recipes.super_resolution.layouts.splits import SuperResolutionSplits
+from lightning_recipes.super_resolution.layouts.splits import SuperResolutionSplits, usable
 from lightning_recipes.super_resolution.pixels.cache import fill_cache
 from lightning_recipes.super_resolution.samples import Patches, WholeImages
 
@@ -30,13 +29,13 @@ STEPS_PER_EPOCH = 1000
 _MOST_LISTED = 200
 
 
-class SuperResolutionDataModule(SplitDataModule[PairedImages]):
+class SuperResolutionDataModule(SplitDataModule):
     """Batches of `image` (low resolution) and `target` (high), N×C×H×W in uint8 or uint16.
 
     Training takes random patches, and scoring one whole image at a time.
 
     Args:
-        root: The data set.
+        root: The data set: a path, or a DataFrame of paths.
         augment: The `augment.*` keys of a recipe.
         degrade: The `degrade.*` keys of a recipe.
         splits: The splits to read.
@@ -52,7 +51,7 @@ class SuperResolutionDataModule(SplitDataModule[PairedImages]):
 
     def __init__(
         self,
-        root: str | os.PathLike[str] | None,
+        root: str | os.PathLike[str] | Any | None,
         *,
         augment: AugmentConfig | Mapping[str, Any] | None = None,
         degrade: DegradeConfig | Mapping[str, Any] | None = None,
@@ -62,12 +61,16 @@ class SuperResolutionDataModule(SplitDataModule[PairedImages]):
         saved_split: SavedSplit | None = None,
         **data: Any,
     ) -> None:
-        config = self.checked_config({"root": root, **data})
+        keys = {"root": root, **data}
+        frames = take_datasets(keys, only_frames=True)
+        config = self.checked_config(keys)
         super().__init__(config, seed)
         self._keys = {"root": root, "border": border, **data}
         source = SuperResolutionSplits(config, saved_split)
-        sets = usable(source.read(splits), config, border, source.findings)
-        source.findings.settle(shown=_MOST_LISTED)
+        source.datasets = frames
+        sets = {name: source.readable(name, found) for name, found in source.read(splits).items()}
+        sets = usable(sets, config, border, source.findings)
+        source.findings.settle(config.skip_unreadable, shown=_MOST_LISTED)
         self.facts, self.augment = SuperResolutionFacts(scale=config.scale), checked(AugmentConfig, augment, "augment.")
         self.degrade = checked(DegradeConfig, degrade, "degrade.")
         self.add_sets(source, sets)
@@ -82,7 +85,7 @@ class SuperResolutionDataModule(SplitDataModule[PairedImages]):
     def _reopened(self, **keys: Any) -> "SuperResolutionDataModule":
         return SuperResolutionDataModule(degrade=self.degrade, **self._keys, **keys)
 
-    def samples(self, name: str, found: PairedImages) -> WholeImages:
+    def samples(self, name: str, found: SampleTable) -> WholeImages:
         if name == "train":
             return Patches(found, self.config, self.degrade, self.augment)
         return WholeImages(name, found, self.config, self.degrade)
@@ -92,7 +95,7 @@ class SuperResolutionDataModule(SplitDataModule[PairedImages]):
             if self.config.scale == 1 and not (samples.is_paired or samples.is_worn):
                 raise RecipeError(
                     f"The {samples.name} images have no inputs beside them, so at data.scale=1 each would be its own. "
-                    "Give pairs in folders named HR and LR, or have inputs made, as with degrade.noise=25."
+                    "Say how they pair up with data.pair_names, or have inputs made, as with degrade.noise=25."
                 )
             if isinstance(samples, Patches) and samples.is_paired and self.degrade.wears(self.config.scale):
                 warn(
@@ -100,8 +103,8 @@ class SuperResolutionDataModule(SplitDataModule[PairedImages]):
                     "inputs made, name the folder of sharp images as data.root."
                 )
 
-    def targets(self, train: PairedImages, hash_version: int) -> np.ndarray:
-        return content_hashes(train.inputs, hash_version) if train.inputs else np.zeros(0)
+    def targets(self, train: SampleTable) -> np.ndarray:
+        return content_hashes(train.inputs, self.facts.split.trained.hash_version) if train.inputs else np.zeros(0)
 
     @property
     def sets(self) -> list[Any]:
@@ -130,9 +133,6 @@ class SuperResolutionDataModule(SplitDataModule[PairedImages]):
 
 def take_inventory(config: SuperResolutionDataConfig, validates: bool, border: int | None) -> Inventory:
     source = SuperResolutionSplits(SuperResolutionDataModule.checked_config(config.model_dump()))
-    sets, images = source.read_all(validates), dict[str, ImageList]()
+    sets = source.read_all(validates)
     usable(sets, config, border, source.findings)
-    for name, found in sets.items():
-        images[name] = found.images
-        images |= {f"{name}/inputs": found.inputs} if found.inputs else {}
-    return Inventory(images, source.findings.lines())
+    return Inventory.of(sets, source.findings, None)

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from lightning_recipes.data.samples import Samples
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.spec import as_range
 from lightning_recipes.super_resolution.config import AugmentConfig, DegradeConfig, SuperResolutionDataConfig
-from lightning_recipes.super_resolution.layouts.pairs import PairedImages
+from lightning_recipes.super_resolution.layouts.pairs import pairs_of
 from lightning_recipes.super_resolution.pixels.bitmaps import flattened
 from lightning_recipes.super_resolution.pixels.cache import CachedImage
 from lightning_recipes.super_resolution.pixels.degrade import draw_rounds, worn
@@ -16,14 +17,14 @@ from lightning_recipes.super_resolution.pixels.degrade import draw_rounds, worn
 
 class WholeImages(Samples):
     def __init__(
-        self, name: str, found: PairedImages, config: SuperResolutionDataConfig, degrade: DegradeConfig
+        self, name: str, found: SampleTable, config: SuperResolutionDataConfig, degrade: DegradeConfig
     ) -> None:
         super().__init__(name)
         self.scale, self.is_paired, self.degrade = config.scale, found.inputs is not None, degrade
         self.is_worn = not self.is_paired and degrade.wears(config.scale)
         self.files, self.images = found.images, []
         pixel_range = as_range(config.pixel_range)
-        for file, partner in found.pairs():
+        for file, partner in pairs_of(found):
             high = CachedImage.of(file, config.channels, pixel_range)
             low = (
                 CachedImage.of(partner, config.channels, pixel_range) if partner else high._replace(shrink=config.scale)
@@ -50,7 +51,7 @@ class WholeImages(Samples):
 
 class Patches(WholeImages):
     def __init__(
-        self, found: PairedImages, config: SuperResolutionDataConfig, degrade: DegradeConfig, augment: AugmentConfig
+        self, found: SampleTable, config: SuperResolutionDataConfig, degrade: DegradeConfig, augment: AugmentConfig
     ) -> None:
         super().__init__("train", found, config, degrade)
         self.size, self.augment = config.patch_size, augment

@@ -11,10 +11,9 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.text import write_csv
 from lightning_recipes.classification.audit.labels import judge_labels
 from lightning_recipes.classification.audit.neighbours import cluster, find_duplicates, find_outliers
-from lightning_recipes.classification.audit.reading import Pooled
-from lightning_recipes.data.labels.exports import JOINER
 from lightning_recipes.data.splits.copies import Pairs
 from lightning_recipes.data.splits.dealing import components
+from lightning_recipes.data.table import SampleTable
 
 TABLES = ("labels.csv", "duplicates.csv", "outliers.csv", "groups.csv")
 
@@ -23,7 +22,7 @@ TABLES = ("labels.csv", "duplicates.csv", "outliers.csv", "groups.csv")
 class Audit:
     """Positions are those of the images in `data`."""
 
-    data: Pooled
+    data: SampleTable
     suggested: np.ndarray
     scores: np.ndarray
     duplicates: Pairs
@@ -33,16 +32,16 @@ class Audit:
     """The name of each image's group."""
 
     @classmethod
-    def of(cls, data: Pooled, features: Tensor, signatures: np.ndarray, folds: int, seed: int) -> "Audit":
+    def of(cls, data: SampleTable, features: Tensor, signatures: np.ndarray, folds: int, seed: int) -> "Audit":
         """Neighbours are found on the device that `features` are on."""
-        if len(features) < 2 or not data.labelled.in_order():
+        if len(features) < 2 or not data.in_order():
             raise RecipeError("An audit needs at least two images, and a label for one of them.")
-        strata = data.labelled.strata()
+        strata = data.strata()
         duplicates = find_duplicates(features, signatures, strata)
         clusters = cluster(duplicates, strata)
-        numbers, groups = _merged(data.groups, clusters)
+        numbers, groups = _merged(data.group_names(), clusters)
         distinct = np.unique(clusters, return_index=True)[1]
-        suggested, scores = judge_labels(data.labelled, features.cpu(), numbers, distinct, folds, seed)
+        suggested, scores = judge_labels(data, features.cpu(), numbers, distinct, folds, seed)
         return cls(data, suggested, scores, duplicates, *find_outliers(features, clusters), groups)
 
     @property
@@ -54,7 +53,7 @@ class Audit:
     def disputed(self) -> np.ndarray:
         """The part of the ranking for which another label is suggested."""
         ranking = self.ranking
-        return ranking[(self.suggested != self.data.labels)[ranking]]
+        return ranking[(self.suggested != self.data.label_names())[ranking]]
 
     def differ(self, values: np.ndarray) -> np.ndarray:
         """For each pair of duplicates, whether its two images have different values."""
@@ -62,23 +61,18 @@ class Audit:
 
     def write(self, folder: Path) -> None:
         data, pairs = self.data, self.duplicates
-        labels, suggested = list(data.labels), list(self.suggested)
-        if data.labelled.multi_label and any(set(tag) & set(" ,") for tag in data.labelled.in_order()):
-            # In a file with no bar, spaces and commas would part the tags.
-            labels, suggested = (
-                [c if JOINER in c or not c else c + JOINER for c in each] for each in (labels, suggested)
-            )
-        columns = {"path": data.paths, "label": labels, "suggested": suggested, "score": _decimals(self.scores)}
-        columns |= {"split": data.splits} if (data.splits != "train").any() else {}
+        paths, labels, suggested = data.paths(), data.as_cells(data.label_names()), data.as_cells(self.suggested)
+        columns = {"path": paths, "label": labels, "suggested": suggested, "score": _decimals(self.scores)}
+        columns |= {"split": data.split_names()} if (data.split_names() != "train").any() else {}
         tables: list[dict[str, Sequence[str] | np.ndarray]] = [
             {name: np.asarray(column, object)[self.ranking] for name, column in columns.items()},
             {
-                "path": data.paths[pairs.first],
-                "other": data.paths[pairs.second],
+                "path": paths[pairs.first],
+                "other": paths[pairs.second],
                 "similarity": _decimals(pairs.similarity),
             },
-            {"path": data.paths[self.outliers], "distance": _decimals(self.distances)},
-            {"path": data.paths, "group": self.groups},
+            {"path": paths[self.outliers], "distance": _decimals(self.distances)},
+            {"path": paths, "group": self.groups},
         ]
         for name, table in zip(TABLES, tables, strict=True):
             write_csv(folder / name, list(table), zip(*table.values(), strict=True))

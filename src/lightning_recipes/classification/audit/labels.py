@@ -10,19 +10,19 @@ from torch.nn import functional
 
 from lightning_recipes.base.console import progress, warn
 from lightning_recipes.base.errors import RecipeError, some
-from lightning_recipes.classification.layouts.labelled import LabelledImages
 from lightning_recipes.classification.probe import choose_penalty, fit_linear
 from lightning_recipes.classification.samples import class_positions
 from lightning_recipes.data.labels.tags import joined
 from lightning_recipes.data.listing import spread
 from lightning_recipes.data.splits.dealing import deal_folds
+from lightning_recipes.data.table import SampleTable
 
 FOLDS = 5
 _MOST_FOR_PENALTY = 4000
 
 
 def judge_labels(
-    found: LabelledImages, features: Tensor, groups: np.ndarray, distinct: np.ndarray, folds: int, seed: int
+    found: SampleTable, features: Tensor, groups: np.ndarray, distinct: np.ndarray, folds: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each image, the suggested label and a score from 0 to 1 of how likely its own is wrong.
 
@@ -30,7 +30,8 @@ def judge_labels(
     `distinct` lists images of which no two are near-duplicates.
     """
     names = np.array(found.in_order(), object)
-    targets = torch.from_numpy(class_positions(found, names.tolist())).long()
+    positions = class_positions(found, names.tolist())
+    targets = torch.from_numpy(positions.toarray() if found.multi_label else positions).long()
     if (folds := min(folds, len(np.unique(groups)))) < 2:
         raise RecipeError("All the images are in one group, or are copies of one, so none can be judged by others.")
     fold = deal_folds(groups, found.strata(), folds, seed)

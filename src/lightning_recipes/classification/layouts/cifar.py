@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from lightning_recipes.base.errors import RecipeError, first_line
-from lightning_recipes.classification.layouts.labelled import LabelledImages, Reader
 from lightning_recipes.data.listing import ImageList
+from lightning_recipes.data.table import SampleTable, Sets
 
 _DAMAGE = (pickle.UnpicklingError, EOFError, ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
@@ -29,7 +29,7 @@ class _Pixels(ImageList):
         return self._pixels[index]
 
 
-def find_cifar(root: Path) -> dict[str, Reader]:
+def find_cifar(root: Path) -> Sets:
     """The sets in `root`, or in the folder that torchvision makes there."""
     folders = [root / name for name in ("cifar-10-batches-py", "cifar-100-python") if (root / name).is_dir()]
     if len(folders) > 1:
@@ -45,7 +45,7 @@ def find_cifar(root: Path) -> dict[str, Reader]:
     return {split: partial(_read, split, names, meta, kind) for split, names in files.items()}
 
 
-def _read(split: str, files: Sequence[str], meta: Path, kind: str) -> LabelledImages:
+def _read(split: str, files: Sequence[str], meta: Path, kind: str) -> SampleTable:
     path, pixels, labels = meta, [], []
     try:
         names = [_text(name) for name in _load(meta)[f"{kind}label_names"]]
@@ -60,7 +60,7 @@ def _read(split: str, files: Sequence[str], meta: Path, kind: str) -> LabelledIm
     except _DAMAGE as error:
         raise RecipeError(f"{path} is damaged, or is not a CIFAR file: {first_line(error)}.") from None
     images = _Pixels(meta.parent, split, np.ascontiguousarray(np.concatenate(pixels)))
-    return LabelledImages.of(images, names, np.concatenate(labels), stated=True)
+    return SampleTable(images, names, np.concatenate(labels), source=str(meta.parent), stated=names)
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -1,12 +1,17 @@
-"""The labels of ImageNet's flat validation folder, from the devkit or from Kaggle's solution file."""
+"""ImageNet's own label files: the devkit and Kaggle's solution for the flat validation folder, and Caffe's lists."""
 
 import io
 import tarfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_recipes.base.errors import RecipeError, first_line
-from lightning_recipes.data.labels.tables import Report, Table, read_table
+from lightning_recipes.base.console import say
+from lightning_recipes.base.errors import RecipeError, first_line, some
+from lightning_recipes.classification.imagenet import synsets
+from lightning_recipes.data.findings import Report
+from lightning_recipes.data.labels.sheets import Sheet
+from lightning_recipes.data.labels.tables import LabelFile, read_table
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _PARTS = ("meta.mat", "ILSVRC2012_validation_ground_truth.txt")
@@ -23,7 +28,7 @@ def find_solution(images: Path) -> Path | None:
     return None
 
 
-def read_solution(path: Path, report: Report) -> Table:
+def read_solution(path: Path, report: Report) -> LabelFile:
     if path.suffix == ".csv":
         table = read_table(path, ["path", "predictionstring"], report=report)
         # Each box is a synset and four numbers, and all of an image's boxes have the same synset.
@@ -44,7 +49,7 @@ def read_solution(path: Path, report: Report) -> Table:
         ) from None
     lines = list(range(1, len(labels) + 1))
     paths = [f"ILSVRC2012_val_{line:08d}" for line in lines]
-    return Table(path / "data" / _PARTS[1], {"path": paths, "label": labels}, lines)
+    return LabelFile(Sheet(path / "data" / _PARTS[1], [], list), {"path": paths, "label": labels}, lines, {})
 
 
 def _devkit_parts(path: Path) -> list[bytes]:
@@ -52,3 +57,37 @@ def _devkit_parts(path: Path) -> list[bytes]:
         return [(path / "data" / name).read_bytes() for name in _PARTS]
     with tarfile.open(path) as archive:
         return [(archive.extractfile(f"{_DEVKIT}/data/{name}") or io.BytesIO()).read() for name in _PARTS]
+
+
+def is_numbered(table: LabelFile) -> bool:
+    """Whether this is a list of Caffe's, whose labels are positions."""
+    return table.path.suffix.lower() == ".txt" and all(map(str.isdecimal, table.columns["label"]))
+
+
+def with_class_names(table: LabelFile, train: LabelFile | None, class_folders: Sequence[str]) -> LabelFile:
+    """Caffe's numbers as the names of the training set's folders, where it has such."""
+    if not is_numbered(table):
+        return table
+    numbers = set(table.columns["label"])
+    if train is not None:
+        folders = (path.rpartition("/")[0].rpartition("/")[2] for path in train.columns["path"])
+        pairs = set(zip(train.columns["label"], folders, strict=True))
+        names = dict(pairs)
+        if not (is_numbered(train) and 1 < len(pairs) == len(names) == len(set(names.values()) - {""})):
+            return table
+    elif not class_folders or numbers <= set(class_folders):
+        return table
+    else:
+        highest = max(numbers, key=int)
+        if int(highest) >= len(class_folders) and synsets().keys() >= set(class_folders):
+            class_folders = list(synsets())
+        if int(highest) >= len(class_folders):
+            raise RecipeError(
+                f"{table.where(table.columns['label'].index(highest))}: there is no class {highest}. Numbers count "
+                f"the {len(class_folders):,} training folders from 0, in order of name."
+            )
+        if all(map(str.isdecimal, class_folders)):
+            class_folders = sorted(class_folders, key=int)
+        say(f"Note     The labels of {table.path} are read as positions from 0 in {some(class_folders, 3)}.")
+        names = {number: class_folders[int(number)] for number in numbers}
+    return replace(table, columns=table.columns | {"label": [names.get(n, n) for n in table.columns["label"]]})

@@ -15,9 +15,9 @@ from lightning_recipes.base.cache import CacheFile, CacheNotWritable, file_check
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import Damaged, RecipeError
 from lightning_recipes.data.formats.caffe2 import BadRecord, is_caffe_datum, parse_record
-from lightning_recipes.data.formats.index_writer import IndexWriter, ShardIndex
-from lightning_recipes.data.formats.source import Columns, Format, Reading
+from lightning_recipes.data.formats.source import Columns, Format, IndexWriter, ShardIndex
 from lightning_recipes.data.listing import FileList, ImageList
+from lightning_recipes.data.table import ReadOptions
 from lightning_recipes.schema.data import RawOrder
 
 DATA_FILE = "data.mdb"
@@ -162,8 +162,8 @@ class Caffe2(Format):
     def where(self, shard: Path, sample: str) -> str:
         return f"record {sample} in {shard.parent}"
 
-    def images(self, indexes: list[ShardIndex], reading: Reading) -> ImageList:
-        return _IndexedRecords(indexes[0], reading.raw_order)
+    def images(self, indexes: list[ShardIndex], options: ReadOptions) -> ImageList:
+        return _IndexedRecords(indexes[0], options.raw_order)
 
     def scan(self, shard: Path, columns: Columns, into: IndexWriter) -> None:
         folder, passed = shard.parent, 0

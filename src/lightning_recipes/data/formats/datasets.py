@@ -17,13 +17,13 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 from lightning_recipes.base.console import progress, say, warn
 from lightning_recipes.base.errors import RecipeError, first_line, some
 from lightning_recipes.data.formats.index import is_label
-from lightning_recipes.data.formats.index_writer import IndexWriter
-from lightning_recipes.data.formats.packs import SETS
 from lightning_recipes.data.formats.parquet import class_names_of, label_column
 from lightning_recipes.data.formats.shard_sets import labelled_set
-from lightning_recipes.data.formats.source import Columns, PackSet, Reading, as_label, as_texts, find_column, no_column
+from lightning_recipes.data.formats.source import Columns, IndexWriter, as_label, as_texts, find_column, no_column
 from lightning_recipes.data.images import as_array, stored_values
-from lightning_recipes.data.listing import ImageList, spread
+from lightning_recipes.data.labels.sheets import is_frame
+from lightning_recipes.data.listing import SETS, ImageList, spread
+from lightning_recipes.data.table import ReadOptions, SampleTable, Sets
 
 Datasets = Mapping[str, Any]
 """By set."""
@@ -33,8 +33,8 @@ _ONE_AT_A_TIME = threading.Lock()
 """We read images in threads, and a Dataset need not allow that."""
 
 
-def take_datasets(keys: dict[str, Any]) -> Datasets:
-    """Remove the Datasets from a DataModule's `root`, `val_root` and `test_root`, and return them."""
+def take_datasets(keys: dict[str, Any], only_frames: bool = False) -> Datasets:
+    """Remove the Datasets or DataFrames from a DataModule's `root`, `val_root` and `test_root`, and return them."""
     root, given = keys.get("root"), {}
     if isinstance(root, Mapping):
         if unknown := [name for name in root if str(name).lower() not in SETS]:
@@ -47,6 +47,8 @@ def take_datasets(keys: dict[str, Any]) -> Datasets:
             raise RecipeError(f"{split}_root is a Dataset, which it can be only where root is one too.")
         given[split] = keys.pop(f"{split}_root")
     for name, dataset in given.items():
+        if not is_frame(dataset) and (only_frames or any(map(is_frame, given.values()))):
+            raise RecipeError(f"The {name} set is a {type(dataset).__name__}, where a DataFrame is expected.")
         if not _is_dataset(dataset) or isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
             raise RecipeError(
                 f"The {name} set is a {type(dataset).__name__}. A global shuffle needs a map-style Dataset, which has "
@@ -60,9 +62,10 @@ def _is_dataset(value: object) -> bool:
     return hasattr(value, "__getitem__") and not isinstance(value, str | bytes | Mapping)
 
 
-def dataset_readers(datasets: Datasets, reading: Reading) -> dict[str, Callable[[], PackSet]]:
-    readers = {name: _Reader(name, dataset, reading) for name, dataset in datasets.items()}
-    if len(readers) > 1 and (test := readers.get("test")) and not any(map(is_label, test.some_labels().values())):
+def dataset_readers(datasets: Datasets, options: ReadOptions) -> Sets:
+    readers = {name: _Reader(name, dataset, options) for name, dataset in datasets.items()}
+    test = readers.get("test") if options.kind and len(readers) > 1 else None
+    if test and not any(map(is_label, test.some_labels().values())):
         say("Note     The test Dataset has no labels and is left alone.")
         del readers["test"]
     return {name: reader.read for name, reader in readers.items()}
@@ -141,8 +144,8 @@ class _DatasetImages(ImageList):
 
 
 class _Reader:
-    def __init__(self, name: str, dataset: Any, reading: Reading) -> None:
-        self.images, self.reading = _DatasetImages(name, dataset, reading.columns), reading
+    def __init__(self, name: str, dataset: Any, options: ReadOptions) -> None:
+        self.images, self.options = _DatasetImages(name, dataset, Columns.of(options)), options
 
     def some_labels(self) -> dict[int, Any]:
         labels = {}
@@ -156,9 +159,11 @@ class _Reader:
         label, camera = (None if column is None else item[column] for column in (images.label, images.camera))
         return as_label(label), camera.item() if isinstance(camera, Tensor | np.generic) else camera
 
-    def read(self) -> PackSet:
+    def read(self) -> SampleTable:
         images, writer = self.images, IndexWriter()
         self._check_transforms()
+        if not self.options.kind:
+            return SampleTable.unlabelled(images)
         labels = _listed(images.dataset, images.label)
         cameras = [None] * len(images) if images.camera is None else _listed(images.dataset, images.camera)
         labels_of: Callable[[int], tuple[Any, Any]] = self._labels
@@ -174,11 +179,11 @@ class _Reader:
                 raise RecipeError(f"Cannot use {images.where(index)}: {error}.") from None
             except RecipeError as error:
                 label, camera = None, None
-                self.reading.report(str(error))
+                self.options.report(str(error))
             writer.add(str(index), label, 0, 0, camera)
         if not any(map(is_label, writer.labels)):
             raise RecipeError(f"The samples of {images.folder} have no labels. Name any column with label_column.")
-        return labelled_set(images, [writer.finish(images.folder)], None, self.reading, str(images.folder))
+        return labelled_set(images, [writer.finish(images.folder)], None, self.options, str(images.folder))
 
     def _check_transforms(self) -> None:
         first, again = self.images.source(0), self.images.source(0)

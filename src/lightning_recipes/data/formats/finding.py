@@ -12,26 +12,29 @@ from braceexpand import braceexpand
 
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, some
-from lightning_recipes.data.formats.class_names import read_info
-from lightning_recipes.data.formats.packs import SETS, sets_named
-from lightning_recipes.data.formats.parquet import Parquet
+from lightning_recipes.data.findings import Report, as_keys
+from lightning_recipes.data.formats.parquet import Arrow, Parquet
 from lightning_recipes.data.formats.recordio import RecordIO
-from lightning_recipes.data.formats.shard_sets import Shards
+from lightning_recipes.data.formats.shard_sets import Shards, read_info
 from lightning_recipes.data.formats.source import Format
 from lightning_recipes.data.formats.tar import WebDataset
-from lightning_recipes.data.listing import IMAGE_SUFFIXES, is_shown
+from lightning_recipes.data.listing import IMAGE_SUFFIXES, SETS, is_shown, sets_named
 
-FORMATS: tuple[Format, ...] = (WebDataset(), Parquet(), RecordIO())
+FORMATS: tuple[Format, ...] = (WebDataset(), Parquet(), Arrow(), RecordIO())
 
 _DEEPEST, _MOST_STRAYS, _MOST_SHARDS = 4, 10, 1_000_000
 _CIFAR = ("batches.meta", "meta")
 _SURELY_A_SHARD = re.compile(r"(?<![^\W_])00\d+\b|\.rec$")
-_SHARD_PART = re.compile(r"^.*?\.(tar(\.\w+)?/|tgz/|(parquet|rec)/\d+/?)", re.IGNORECASE)
+_SHARD_PART = re.compile(r"^.*?\.(tar(\.\w+)?/|tgz/|(parquet|arrow|rec)/\d+/?)", re.IGNORECASE)
 _NUMBERED = re.compile(r"(|.*?[-_.])(\d+)(?:(-of-)(\d+)(-[0-9a-f]+)?)?(\.\D[^-_]*)")
 
 
 def format_of(path: Path) -> Format | None:
     return next((kind for kind in FORMATS if path.name.lower().endswith(kind.suffixes)), None)
+
+
+def is_shard(path: Path) -> bool:
+    return bool((kind := format_of(path)) and kind.holds_images(path))
 
 
 def within_shard(name: str) -> str:
@@ -45,10 +48,10 @@ def is_pattern(path: Path) -> bool:
 
 def names_shards(path: Path) -> bool:
     """Whether the path is a shard, or a pattern for some."""
-    return is_pattern(path) or bool(format_of(path) and path.is_file())
+    return is_pattern(path) or (path.is_file() and is_shard(path))
 
 
-def find_shards(root: Path) -> dict[str, Shards]:
+def find_shards(root: Path, note: Report = warn) -> dict[str, Shards]:
     """By set. Shards that are named after none are `train`. A folder of images has none, whatever lies among them."""
     paths = _expanded(root) if is_pattern(root) else _single(root) if root.is_file() else _under(root)
     if not paths:
@@ -59,8 +62,15 @@ def find_shards(root: Path) -> dict[str, Shards]:
     sets: dict[str | None, list[Path]] = defaultdict(list)
     for path in paths:
         sets[_set_of(path.relative_to(top))].append(path)
-    if "train" in sets and None in sets:
-        warn(f"These are named after no split, and are left out: {some(sets.pop(None), 3)}.")
+    left_out = sets.pop(None, []) if "train" in sets else []
+    for name, members in sets.items() if root.is_dir() else ():
+        # The hub's `train_extra` is a split of its own beside `train`.
+        if any(_prefix(path) in SETS for path in members):
+            sets[name] = [path for path in members if _prefix(path) in SETS or not sets_named(_prefix(path))]
+            left_out += sorted(set(members) - set(sets[name]))
+    for prefix, path in {_prefix(path): path for path in left_out}.items():
+        fix = as_keys(test_root=f"{path.parent}/{path.name[: len(prefix)]}*{path.suffix}" if prefix else path)
+        note(f"Shards such as {path} are named after no split of ours, and are left out. To score them, add {fix}")
     return {name or "train": _as_set(members, top) for name, members in sets.items()}
 
 
@@ -72,7 +82,15 @@ def _in_order(path: Path) -> list[str | int]:
 def _set_of(path: Path) -> str | None:
     folders = [name.lower() for name in path.parts[:-1]]
     exact = [SETS[name] for name in folders if name in SETS]
-    return next(reversed(exact or sets_named(path.name) or sets_named("/".join(folders))), None)
+    named = sets_named(path.name) or sets_named("/".join(folders))
+    # `train_val` is neither, but `imagenet-train-val-0.tar` says what its last word does.
+    is_compound = len(set(sets_named(_prefix(path).rpartition("-")[2]))) > 1
+    return next(reversed(exact or ([] if is_compound else named)), None)
+
+
+def _prefix(path: Path) -> str:
+    """Returns a shard's name without its number and extension."""
+    return re.sub(r"([-_]?\d+([-_].*)?)?(\..*)?$", "", path.name, count=1).lower()
 
 
 def _as_set(paths: Sequence[Path], top: Path) -> Shards:
@@ -116,7 +134,7 @@ def _expanded(pattern: Path) -> list[Path]:
 
 def _single(path: Path) -> list[Path]:
     """A shell expands braces that are not quoted, and then only the last shard arrives."""
-    if not format_of(path):
+    if not is_shard(path):
         return []
     if (series := _series(path)) and (count := sum(_series(other) == series for other in path.parent.iterdir())) > 1:
         warn(f"Only {path.name} is read, of {count:,} such shards. For more, name the folder, or a pattern in quotes.")
@@ -124,7 +142,7 @@ def _single(path: Path) -> list[Path]:
 
 
 def _under(root: Path) -> list[Path]:
-    shards, images = [], []
+    shards, images, series = [], [], dict[object, bool]()
     for path in _files(root, _DEEPEST):
         if format_of(path):
             shards.append(path)
@@ -132,6 +150,10 @@ def _under(root: Path) -> list[Path]:
             images.append(path)
         if len(images) > _MOST_STRAYS or path.name in _CIFAR:
             return []
+    for path in shards:  # One file answers for its series.
+        if (key := (path.parent, _series(path) or path.name)) not in series:
+            series[key] = is_shard(path)
+    shards = [path for path in shards if series[path.parent, _series(path) or path.name]]
     if images and not any(_SURELY_A_SHARD.search(path.name) for path in shards):
         return []
     if images:

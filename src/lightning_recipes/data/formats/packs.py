@@ -4,9 +4,8 @@ A pack is a folder with a Caffe2 database for each set. In each, `pack.json` hol
 """
 
 import json
-import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +16,16 @@ from lightning_recipes.base.cache import file_checksum
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError, first_line, refuse_newer, some
 from lightning_recipes.base.text import read_text, write_text
+from lightning_recipes.data.findings import Report
 from lightning_recipes.data.formats.caffe2 import BadRecord
 from lightning_recipes.data.formats.database import DATA_FILE, Caffe2, Database, is_database, verify_file
 from lightning_recipes.data.formats.shard_sets import Shards, read_shards
-from lightning_recipes.data.formats.source import PackSet, Reading
-from lightning_recipes.data.listing import SPLIT_WORDS, FileList, subfolders
+from lightning_recipes.data.listing import SETS, FileList, sets_named, subfolders
+from lightning_recipes.data.table import ReadOptions, SampleTable
 from lightning_recipes.schema.data import RawOrder
 
 FORMAT_VERSION = 1
 MANIFEST = "pack.json"
-
-SETS = SPLIT_WORDS | {"query": "query", "gallery": "gallery"}
 
 
 def record_key(index: int) -> bytes:
@@ -59,7 +57,7 @@ class _PackedImages(Database):
         return f"record {self.key(index).decode()} ({self.name(index)}) in {self.folder}"
 
 
-def write_manifest(folder: Path, packed: PackSet, options: dict[str, Any], checksums: Sequence[int]) -> None:
+def write_manifest(folder: Path, packed: SampleTable, options: dict[str, Any], checksums: Sequence[int]) -> None:
     """`options` says how the images were stored, for people. `checksums` has each record's CRC-32."""
     content = {
         "format_version": FORMAT_VERSION,
@@ -69,6 +67,7 @@ def write_manifest(folder: Path, packed: PackSet, options: dict[str, Any], check
         "names": [packed.images.name(index) for index in range(len(packed.images))],
         "labels": packed.labels.tolist(),
         "cameras": None if packed.cameras is None else packed.cameras.tolist(),
+        "columns": {title: column.tolist() for title, column in packed.others.items()},
         "file_crc32": file_checksum(folder / DATA_FILE),
         "record_crc32": list(checksums),
     }
@@ -101,7 +100,9 @@ def find_databases(root: Path) -> dict[str, Path]:
     for name in databases:
         sets = sets_named(name) or (["train"] if len(folders) == 1 else [])
         if len(sets) == 1 and found.setdefault(sets[0], root / name).name != name:
-            raise RecipeError(f"{root} has two {sets[0]} databases, {found[sets[0]].name} and {name}. Move one away.")
+            raise RecipeError(
+                f"{root} has two {sets[0]} databases, {found[sets[0]].name} and {name}. Name one as the root."
+            )
     if databases and databases == folders and not found:
         raise RecipeError(f"{root} has no database named train or val, only {some(databases)}. Name one as the root.")
     unused = [name for name in folders if root / name not in found.values()]
@@ -110,20 +111,16 @@ def find_databases(root: Path) -> dict[str, Path]:
     return found
 
 
-def sets_named(name: str) -> list[str]:
-    return [SETS[word] for word in re.findall("[a-z]+", name.lower()) if word in SETS]
-
-
-def read_database(folder: Path, report: Callable[[str], object], raw_order: RawOrder = "auto") -> PackSet:
+def read_database(folder: Path, report: Report, raw_order: RawOrder = "auto") -> SampleTable:
     """`report` takes a line for each record that is found to be damaged."""
     if (folder / MANIFEST).exists():
         return _read_pack(folder)
     return read_shards(
-        Shards(Caffe2(), [folder / DATA_FILE], [folder, folder.parent]), Reading(report, raw_order=raw_order)
+        Shards(Caffe2(), [folder / DATA_FILE], [folder, folder.parent]), ReadOptions(report, raw_order=raw_order)
     )
 
 
-def _read_pack(folder: Path) -> PackSet:
+def _read_pack(folder: Path) -> SampleTable:
     path = folder / MANIFEST
     try:
         content = json.loads(read_text(path))
@@ -132,11 +129,15 @@ def _read_pack(folder: Path) -> PackSet:
         classes = [str(name) for name in content["classes"]]
         labels = np.array(content["labels"], np.int64)
         cameras = None if content["cameras"] is None else np.array(content["cameras"], np.int64)
-        if any(column is not None and column.shape != (len(images),) for column in (labels, cameras)):
+        others = {str(title): np.array(cells, object) for title, cells in dict(content.get("columns", {})).items()}
+        if any(column is not None and column.shape != (len(images),) for column in (labels, cameras, *others.values())):
             raise ValueError("its lists differ in length")
         if labels.min() < 0 or labels.max() >= len(classes):
             raise ValueError("it has labels that it does not name")
-        found = PackSet(images, classes, labels, cameras, bool(content["numbered"]))
+        numbered = bool(content["numbered"])
+        found = SampleTable(
+            images, classes, labels, cameras, numbered, str(folder), others=others, stated=() if numbered else classes
+        )
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise RecipeError(f"{path} is damaged: {cause}. Pack the data again.") from None

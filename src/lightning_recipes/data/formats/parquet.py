@@ -1,18 +1,19 @@
-"""Parquet files of images, as Hugging Face `datasets` writes them."""
+"""Parquet and Arrow files of images, as Hugging Face `datasets` writes them."""
 
 import json
 import os
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, ClassVar
 
 from lightning_recipes.base.errors import first_line
-from lightning_recipes.data.formats.index_writer import IndexWriter
 from lightning_recipes.data.formats.source import (
     Columns,
     Damage,
     Format,
+    IndexWriter,
     as_label,
     find_column,
     no_column,
@@ -25,7 +26,8 @@ _LINK = b"\0path\0"
 
 
 class Parquet(Format):
-    suffixes, has_columns = (".parquet",), True
+    suffixes: ClassVar[tuple[str, ...]] = (".parquet",)
+    has_columns = True
     labels_hint = "If a column holds them, name it with data.label_column."
 
     def needs_copy(self, shard: Path) -> bool:
@@ -35,16 +37,29 @@ class Parquet(Format):
     def unpack(self, stored: bytes) -> Path | bytes:
         return Path(os.fsdecode(stored.removeprefix(_LINK))) if stored.startswith(_LINK) else stored
 
-    def scan(self, shard: Path, columns: Columns, into: IndexWriter) -> None:
+    def holds_images(self, path: Path) -> bool:
+        with suppress(Damage, OSError), path.open("rb") as opened:  # Reading a damaged shard says what is wrong.
+            return any(_holds_files(field.type) for field in self._open(opened)[0])
+        return True
+
+    def _open(self, opened: IO[bytes]) -> tuple[Any, Callable[[list[str]], Iterator[Any]]]:
+        """Returns a file's schema, and a reader of some of its columns in batches."""
         import pyarrow as pa
         from pyarrow.parquet import ParquetFile
 
+        try:
+            if self.suffixes == (".arrow",):
+                return (stream := pa.ipc.open_stream(opened)).schema, lambda _: iter(stream)
+            file = ParquetFile(opened, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+            return file.schema_arrow, lambda names: file.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False)
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise Damage(f"is cut off or no {type(self).__name__} file ({first_line(error).rstrip('.')})") from None
+
+    def scan(self, shard: Path, columns: Columns, into: IndexWriter) -> None:
+        import pyarrow as pa
+
         with shard.open("rb") as opened:
-            try:
-                file = ParquetFile(opened, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
-                schema = file.schema_arrow
-            except (pa.ArrowException, OSError, ValueError) as error:
-                raise Damage(f"is cut off or no Parquet file ({first_line(error).rstrip('.')})") from None
+            schema, read = self._open(opened)
             features = _features(schema)
             image = _image_column(schema, columns.image, shard)
             others = into.column_names = [name for name in schema.names if name != image]
@@ -54,7 +69,7 @@ class Parquet(Format):
                 into.classes = class_names_of(features.get(label))
                 into.label_sources[f"the column {label}"] = "0"
             wanted = [name for name in dict.fromkeys([image, label, camera]) if name]
-            batches, row = file.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False), 0
+            batches, row = read(wanted), 0
             while True:
                 try:
                     if (batch := next(batches, None)) is None:
@@ -65,6 +80,12 @@ class Parquet(Format):
                 for values in zip(*cells, strict=False):
                     _add(into, shard, row, *values)
                     row += 1
+
+
+class Arrow(Parquet):
+    """The files of `save_to_disk`, which have Parquet's columns and metadata."""
+
+    suffixes = (".arrow",)
 
 
 def _add(into: IndexWriter, shard: Path, row: int, image: Any, value: Any, camera: Any) -> None:
@@ -98,15 +119,16 @@ def class_names_of(feature: Any) -> list[str] | None:
     return [str(name) for name in names] if isinstance(names, list) else class_names_of(feature.get("feature"))
 
 
-def _image_column(schema: Any, given: str | None, shard: Path) -> str:
+def _holds_files(kind: Any) -> bool:
     from pyarrow import types
 
-    def holds_files(kind: Any) -> bool:
-        if types.is_struct(kind):
-            return any(field.name == "bytes" and holds_files(field.type) for field in kind)
-        return types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind)
+    if types.is_struct(kind):
+        return any(field.name == "bytes" and _holds_files(field.type) for field in kind)
+    return types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind)
 
-    found = [field.name for field in schema if holds_files(field.type)]
+
+def _image_column(schema: Any, given: str | None, shard: Path) -> str:
+    found = [field.name for field in schema if _holds_files(field.type)]
     if given and given in found:
         return given
     if given or not found:

@@ -11,8 +11,7 @@ import numpy as np
 
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.data.formats.index import CacheEntry, index_shards, peek
-from lightning_recipes.data.formats.index_writer import ShardIndex
-from lightning_recipes.data.formats.source import Columns, Damage, NoColumn, as_texts
+from lightning_recipes.data.formats.source import Columns, Damage, NoColumn, ShardIndex, as_texts
 from lightning_recipes.data.listing import FileList, ImageList, Joined
 
 _LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

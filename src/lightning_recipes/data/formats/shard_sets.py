@@ -1,6 +1,8 @@
-"""Shards of any format as one labelled set."""
+"""Shards of any format as one table, with the class names that they or the files beside them give."""
 
+import json
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import chain, filterfalse
 from pathlib import Path
@@ -9,17 +11,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_recipes.base.console import warn
-from lightning_recipes.base.errors import RecipeError, some
-from lightning_recipes.data.formats.class_names import ClassNames, class_name, names_beside
+from lightning_recipes.base.errors import RecipeError, first_line, some
+from lightning_recipes.base.text import read_text
 from lightning_recipes.data.formats.index import CacheEntry, index_shards, is_label, peek
-from lightning_recipes.data.formats.index_writer import NO_CAMERA, ShardIndex
 from lightning_recipes.data.formats.shard_images import ShardImages
-from lightning_recipes.data.formats.source import Columns, Format, Label, NoColumn, PackSet, Reading
-from lightning_recipes.data.labels.exports import JOINER
-from lightning_recipes.data.labels.tags import joined
+from lightning_recipes.data.formats.source import NO_CAMERA, Columns, Format, Label, NoColumn, ShardIndex
+from lightning_recipes.data.labels.tags import JOINER, joined
 from lightning_recipes.data.listing import ImageList
+from lightning_recipes.data.table import ReadOptions, SampleTable
 
 _CAPTION_SPACES = 4
+_INFO_FILES = ("_info.json", "info.json")
+_NAME_KEYS = ("classes", "class_names", "label_names", "names", "labels", "class_to_idx")
+
+
+class ClassNames(NamedTuple):
+    names: Sequence[str]
+    """Of label 0, 1 and so on."""
+    origin: object
 
 
 class Shards(NamedTuple):
@@ -38,10 +47,10 @@ class Shards(NamedTuple):
         return all(len(start.rows) and not start.faults and not any(map(is_label, start.labels)) for start in starts)
 
 
-def read_images(shards: Shards, reading: Reading) -> tuple[ImageList, list[ShardIndex]]:
+def _read_images(shards: Shards, options: ReadOptions) -> tuple[ImageList, list[ShardIndex]]:
     """Every sample that has an image. The rest is reported."""
-    entries = [CacheEntry(shards.kind, path, reading.columns) for path in shards.paths]
-    if reading.columns.kind and entries and not entries[0].index.is_sound() and shards.lack_labels(reading.columns):
+    entries = [CacheEntry(shards.kind, path, Columns.of(options)) for path in shards.paths]
+    if options.kind and entries and not entries[0].index.is_sound() and shards.lack_labels(Columns.of(options)):
         raise _no_labels(shards)
     indexes, problems = index_shards(entries), list(shards.missing)
     for index in indexes:
@@ -54,24 +63,26 @@ def read_images(shards: Shards, reading: Reading) -> tuple[ImageList, list[Shard
             else f"{shards.paths[0]} holds no images. {shards.kind.labels_hint}".strip()
         )
     for problem in problems:
-        reading.report(problem)
-    return shards.kind.images(indexes, reading) or ShardImages(entries, indexes), indexes
+        options.report(problem)
+    return shards.kind.images(indexes, options) or ShardImages(entries, indexes), indexes
 
 
-def read_shards(shards: Shards, reading: Reading) -> PackSet:
-    images, indexes = read_images(shards, reading)
+def read_shards(shards: Shards, options: ReadOptions) -> SampleTable:
+    images, indexes = _read_images(shards, options)
+    if not options.kind:
+        return SampleTable.unlabelled(images)
     if not any(is_label(label) for index in indexes for label in index.labels):
         raise _no_labels(shards)
     unnamed = set(chain.from_iterable(index.labels for index in indexes if not index.classes))
     has_numbers = any(is_label(label) and not isinstance(label, str) for label in unnamed)
     beside = names_beside(shards.places, with_info=bool(shards.kind.suffixes)) if has_numbers else None
     source = " in ".join(filter(None, [_label_source(shards, indexes), str(images.folder)]))
-    return labelled_set(images, indexes, beside, reading, f"{source} and {beside.origin}" if beside else source)
+    return labelled_set(images, indexes, beside, options, f"{source} and {beside.origin}" if beside else source)
 
 
 def labelled_set(
-    images: ImageList, indexes: Sequence[ShardIndex], beside: ClassNames | None, reading: Reading, source: str
-) -> PackSet:
+    images: ImageList, indexes: Sequence[ShardIndex], beside: ClassNames | None, options: ReadOptions, source: str
+) -> SampleTable:
     """`beside` names the class numbers of the shards that do not name them."""
     # Thousands of shards repeat one list of classes, so each label is named once for each distinct list.
     distinct: dict[tuple[str, ...], tuple[ClassNames | None, dict[Label, str | None]]] = {}
@@ -81,7 +92,7 @@ def labelled_set(
         classes = ClassNames(index.classes, index.shard) if index.classes else beside
         known, named = distinct.setdefault(tuple(index.classes or ()), (classes, {}))
         for label in filterfalse(named.__contains__, index.labels):
-            named[label] = _name(_flagged(label) if are_flags else label, known, index.shard, reading)
+            named[label] = _name(_flagged(label) if are_flags else label, known, index.shard, options)
         names.append(list(map(named.get, index.labels)))
     lists = [known for known, _ in distinct.values() if known]
     numbered = not lists and all(isinstance(label, int | None) for label in found)
@@ -91,16 +102,18 @@ def labelled_set(
     labels = _by_sample(indexes, ([positions.get(name, -1) for name in own] for own in names))
     cameras = _cameras(indexes)
     if labels.min() < 0 or (cameras is not None and cameras.min() == NO_CAMERA):
-        keep = _complete(images, indexes, labels, cameras, reading)
+        keep = _complete(images, indexes, labels, cameras, options)
         images, labels, cameras = images.subset(keep), labels[keep], None if cameras is None else cameras[keep]
     first = str(occurring[0])
     if (
-        not (lists or reading.multi_label)
+        not (lists or options.multi_label or options.is_for_pack)
         and len(occurring) > 0.8 * len(labels)
         and first.count(" ") >= _CAPTION_SPACES
     ):
         warn(f"The labels in {images.folder} look like captions: {first!r}. Name others with data.label_column.")
-    return PackSet(images, list(positions), labels, cameras, numbered, source)
+    return SampleTable(
+        images, list(positions), labels, cameras, numbered, source, stated=() if numbered else list(positions)
+    )
 
 
 def _by_sample(indexes: Sequence[ShardIndex], values: Iterable[Sequence[int]]) -> np.ndarray:
@@ -118,17 +131,17 @@ def _flagged(label: Label) -> Label:
     return tuple(number for number, flag in enumerate(label) if flag) if isinstance(label, tuple) else label
 
 
-def _name(label: Label, known: ClassNames | None, shard: Path, reading: Reading) -> str | None:
+def _name(label: Label, known: ClassNames | None, shard: Path, options: ReadOptions) -> str | None:
     if not isinstance(label, tuple):
         return class_name(label, known, shard) if is_label(label) else None
     tags = [class_name(each, known, shard) for each in label]
-    if reading.multi_label:
+    if options.multi_label or (options.is_for_pack and options.kind == "label"):
         # A bar at the end keeps a single tag from being cut at its spaces.
         return joined(tags) + JOINER * bool(len(tags) == 1 and re.search("[ ,]", tags[0]))
     if len(tags) > 1:
         fix = (
             "Name another column with data.label_column."
-            if reading.columns.kind == "identity"
+            if options.kind == "identity"
             else "Add data.multi_label=true."
         )
         raise RecipeError(f"{shard} has samples with several labels, such as {some(tags)}. {fix}")
@@ -158,14 +171,63 @@ def _cameras(indexes: Sequence[ShardIndex]) -> np.ndarray | None:
 
 
 def _complete(
-    images: ImageList, indexes: Sequence[ShardIndex], labels: np.ndarray, cameras: np.ndarray | None, reading: Reading
+    images: ImageList,
+    indexes: Sequence[ShardIndex],
+    labels: np.ndarray,
+    cameras: np.ndarray | None,
+    options: ReadOptions,
 ) -> np.ndarray:
     """The positions of the samples that lack nothing. The others are reported, but for re-ID's junk."""
-    junk = _by_sample(
-        indexes, ([label == -1 and reading.columns.kind == "identity" for label in i.labels] for i in indexes)
-    )
+    junk = _by_sample(indexes, ([label == -1 and options.kind == "identity" for label in i.labels] for i in indexes))
     lacking = (labels < 0) if cameras is None else (labels < 0) | (cameras == NO_CAMERA)
     for position in np.flatnonzero(lacking & (junk == 0)).tolist():
         what = "label" if labels[position] < 0 else "camera, and others do"
-        reading.report(f"Cannot use {images.where(position)}: it has no {what}.")
+        options.report(f"Cannot use {images.where(position)}: it has no {what}.")
     return np.flatnonzero(~lacking)
+
+
+def read_info(places: Iterable[Path]) -> tuple[Path | None, dict[str, Any]]:
+    """The `_info.json` that timm's shards come with, from the first folder that has one."""
+    for path in filter(Path.is_file, (place / name for place in places for name in _INFO_FILES)):
+        try:
+            content = json.loads(read_text(path))
+        except (ValueError, RecursionError) as error:
+            raise RecipeError(f"{path} is damaged: {first_line(error)}.") from None
+        return path, content if isinstance(content, dict) else {}
+    return None, {}
+
+
+def names_beside(places: Sequence[Path], with_info: bool = True) -> ClassNames | None:
+    """From a `classes.txt` in one of these folders, or else from an `_info.json`."""
+    if listed := next(filter(Path.is_file, (place / "classes.txt" for place in places)), None):
+        return ClassNames(_distinct(read_text(listed).rstrip().splitlines(), listed, "line"), listed)
+    path, info = read_info(places if with_info else [])
+    for names in (info.get(key) for key in _NAME_KEYS):
+        if isinstance(names, dict):  # Names by number, or numbers by name.
+            pairs = names.items() if all(isinstance(v, str) for v in names.values()) else map(reversed, names.items())
+            by_number = {str(number): name for number, name in pairs}
+            names = [by_number.get(str(number), "") for number in range(len(by_number))]
+        if names and isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return ClassNames(_distinct(names, path, "name"), path)
+    return None
+
+
+def _distinct(names: Iterable[str], path: object, unit: str) -> list[str]:
+    """Classes match by name, so two labels with one name would become one class."""
+    places: dict[str, int] = {}
+    for number, written in enumerate(names, 1):
+        if not (name := unicodedata.normalize("NFC", written.strip())):
+            raise RecipeError(f"{path}, {unit} {number} is empty. Each {unit} names a class, from label 0 on.")
+        if places.setdefault(name, number) != number:
+            raise RecipeError(
+                f"{path}, {unit}s {places[name]} and {number} both name {name}. Give each class its own name."
+            )
+    return list(places)
+
+
+def class_name(label: Label, known: ClassNames | None, place: object) -> str:
+    if known is None or not isinstance(label, int):
+        return str(label)
+    if not 0 <= label < len(known.names):
+        raise RecipeError(f"{known.origin} names {len(known.names):,} classes, and {place} has label {label}.")
+    return known.names[label]

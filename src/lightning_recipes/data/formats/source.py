@@ -1,42 +1,24 @@
-"""The interface of a storage format, and the labelled set that reading any of them gives."""
+"""The interface of a storage format, and the index that it writes of each shard."""
 
-import re
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from array import array
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import IO, Any, ClassVar
 
 import numpy as np
 
 from lightning_recipes.base.errors import RecipeError, nearest, some
-from lightning_recipes.data.labels.shapes import NAMES
-from lightning_recipes.data.labels.tables import refuse
+from lightning_recipes.data.labels.tables import match_titles
 from lightning_recipes.data.listing import ImageList
-from lightning_recipes.schema.data import RawOrder
+from lightning_recipes.data.table import Kind, ReadOptions, camera_number
 
-if TYPE_CHECKING:
-    from lightning_recipes.data.formats.index_writer import IndexWriter, ShardIndex
+NO_CAMERA = -1
+_BETWEEN_UPDATES = 1024
 
 Label = int | str | tuple[int | str, ...] | None
 """A class's number, its name, several of those, or nothing."""
-
-
-@dataclass(frozen=True)
-class PackSet:
-    """A set in no task's own terms: what comes out of any format, and what goes into a pack."""
-
-    images: ImageList
-    classes: list[str]
-    """Classes or identities. Some may not occur."""
-    labels: np.ndarray
-    """Positions in `classes`."""
-    cameras: np.ndarray | None = None
-    numbered: bool = False
-    """Whether the names are only the numbers of classes."""
-    source: str | None = None
-    """Where the labels came from, for messages."""
 
 
 @dataclass(frozen=True)
@@ -45,20 +27,12 @@ class Columns:
 
     image: str | None = None
     label: str | None = None
-    kind: Literal["label", "identity"] | None = "label"
+    kind: Kind | None = "label"
     """What the label stands for. An identity comes with its camera, and None asks for the images alone."""
 
-
-@dataclass(frozen=True)
-class Reading:
-    """How a task wants stored data read."""
-
-    report: Callable[[str], object] = refuse
-    """Takes a line for each sample or shard that is left out because it is damaged."""
-    columns: Columns = Columns()
-    raw_order: RawOrder = "auto"
-    multi_label: bool = False
-    """Whether a sample may have a list of labels, which then becomes one class, such as `sea|sunset`."""
+    @classmethod
+    def of(cls, options: ReadOptions) -> "Columns":
+        return cls(options.image_column, str(options.label_column or "") or None, options.kind)
 
 
 class Damage(ValueError):
@@ -67,6 +41,78 @@ class Damage(ValueError):
 
 class NoColumn(RecipeError):
     """The data lacks a column that is needed, such as its labels."""
+
+
+@dataclass
+class ShardIndex:
+    shard: Path
+    names: bytes
+    """Each ends with a zero byte."""
+    rows: np.ndarray
+    """For each sample: its first byte, its size, and its label as a position in `labels`."""
+    cameras: np.ndarray
+    """Empty where no sample has one."""
+    labels: list[Label]
+    classes: list[str] | None
+    faults: list[tuple[str, str]]
+    label_sources: dict[str, str]
+    damage: str | None
+    """What is wrong with the shard as a whole. It completes "SHARD "."""
+    is_copied: bool
+    """Whether the rows refer to a copy of the images in the cache."""
+    column_names: Sequence[str] = ()
+    """Of the first sample."""
+
+
+class IndexWriter:
+    """What `Format.scan` fills. It keeps arrays and no objects, since one shard may have 40 million samples."""
+
+    def __init__(self, copy: IO[bytes] | None = None, advance: Callable[[int], object] | None = None) -> None:
+        """`copy` takes the images of a format that needs one. `advance` is told how far into the shard the scan is."""
+        self.classes: list[str] | None = None
+        """The name of each class number, where the shard has them."""
+        self.label_sources: dict[str, str] = {}
+        """Where labels came from, such as "the .cls files", each with the first sample that had its label there."""
+        self.faults: list[tuple[str, str]] = []
+        """Each sample that is left out, with words that complete "Cannot read SAMPLE: "."""
+        self.column_names: list[str] = []
+        """The columns or fields of the first sample, of which one may name its group."""
+        self.last = ""
+        """The name of the last sample that was added."""
+        self.labels: dict[Label, int] = {}
+        self._copy, self._copied, self._advance = copy, 0, advance
+        self._names, self._hashes, self._rows, self._cameras = bytearray(), array("q"), array("q"), array("q")
+
+    def __len__(self) -> int:
+        return len(self._hashes)
+
+    def add(self, name: str, label: Label, start: int, size: int, camera: object = None) -> None:
+        """A sample that is stored in `size` bytes of the shard, from `start` on."""
+        if camera is not None:
+            self._cameras.extend([NO_CAMERA] * (len(self) - len(self._cameras)) + [camera_number(camera)])
+        self.last = name
+        self._names += name.encode(errors="surrogateescape").replace(b"\0", b"?") + b"\0"
+        self._hashes.append(hash(name))
+        self._rows.extend((start, size, self.labels.setdefault(label, len(self.labels))))
+        if self._advance and not len(self._hashes) % _BETWEEN_UPDATES:
+            self._advance(start)
+
+    def copy(self, name: str, label: Label, content: bytes, camera: object = None) -> None:
+        """A sample that is to be read from the cache."""
+        if self._copy:
+            self._copy.write(content)
+        self._copied += len(content)
+        self.add(name, label, self._copied - len(content), len(content), camera)
+
+    def finish(self, shard: Path, damage: str | None = None, is_copied: bool = False) -> ShardIndex:
+        names, hashes = bytes(self._names), np.sort(self._hashes)
+        if (hashes[1:] == hashes[:-1]).any():  # Saved splits and predictions tell samples apart by name.
+            names = b"".join(b"%b#%d\0" % (name, at) for at, name in enumerate(names.split(b"\0")[:-1]))
+        if self._cameras:
+            self._cameras.extend([NO_CAMERA] * (len(self) - len(self._cameras)))
+        rows, cameras = np.array(self._rows, np.int64).reshape(-1, 3), np.array(self._cameras, np.int64)
+        found = list(self.labels), self.classes, self.faults, self.label_sources
+        return ShardIndex(shard, names, rows, cameras, *found, damage, is_copied, self.column_names)
 
 
 class Format(ABC):
@@ -82,8 +128,12 @@ class Format(ABC):
     """What to do about shards that have no labels."""
 
     @abstractmethod
-    def scan(self, shard: Path, columns: Columns, into: "IndexWriter") -> None:
+    def scan(self, shard: Path, columns: Columns, into: IndexWriter) -> None:
         """Add each sample to `into`, in order. Raise `Damage` where the rest is lost."""
+
+    def holds_images(self, path: Path) -> bool:
+        """Whether a file with one of the suffixes is a shard, and not a table about images that lie elsewhere."""
+        return True
 
     def needs_copy(self, shard: Path) -> bool:
         """Whether single images are slow to reach, so that `scan` hands them to `into.copy`."""
@@ -100,7 +150,7 @@ class Format(ABC):
     def where(self, shard: Path, sample: str) -> str:
         return f"sample {sample} in {shard}"
 
-    def images(self, indexes: "list[ShardIndex]", reading: Reading) -> ImageList | None:
+    def images(self, indexes: list[ShardIndex], options: ReadOptions) -> ImageList | None:
         """For a format whose samples are not ranges of bytes: its own way to read them."""
         return None
 
@@ -110,19 +160,15 @@ def find_column(role: str, names: Collection[str], place: object, tiers: int = 2
 
     The first of the `tiers` has only the names that cannot mean anything else.
     """
-    plain = {name: re.sub("[^a-z]", "", name.lower()) for name in names}
-    for tier in NAMES[role][:tiers]:
-        words = tier.split()
-        found = [name for name, word in plain.items() if word in words or word.removesuffix("s") in words]
-        if len(found) > 1 and role not in found:
-            raise several_columns("label" if role == "identity" else role, found, place)
-        if found:
-            return role if role in found else found[0]
-    return None
+    header = list(names)
+    found = [header[place] for place in match_titles(header, [role], tiers).get(role, ())]
+    if len(found) > 1 and role not in found:
+        raise several_columns("label" if role == "identity" else role, found, place)
+    return role if role in found else next(iter(found), None)
 
 
 def several_columns(role: str, names: Collection[str], place: object) -> RecipeError:
-    fix = "Rename the others." if role == "camera" else f"Name one, as in data.{role}_column={next(iter(names))}."
+    fix = f"Name one, as in data.{role}_column={next(iter(names))}."
     return RecipeError(f"In {place}, {some(list(names))} could each be the {role}. {fix}")
 
 
@@ -154,9 +200,3 @@ def as_label(value: Any) -> Label:
 
 def as_texts(values: Iterable[object]) -> np.ndarray:
     return np.array(["" if value is None else str(value) for value in values], object)
-
-
-def camera_number(name: object) -> int:
-    """The same in every file of a data set."""
-    text = str(int(name) if isinstance(name, float) and name.is_integer() else name)
-    return int(text) if text.isdecimal() and len(text) < 10 else 2**32 + zlib.crc32(text.encode())

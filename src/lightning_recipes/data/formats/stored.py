@@ -1,65 +1,64 @@
 """The one way in to data that is kept in databases, shards or Datasets, for every task and command."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.data.formats.class_names import read_info
+from lightning_recipes.data.findings import Report, ignore
 from lightning_recipes.data.formats.datasets import Datasets, dataset_readers
-from lightning_recipes.data.formats.finding import find_shards
+from lightning_recipes.data.formats.finding import find_shards, format_of
 from lightning_recipes.data.formats.index import CacheEntry, peek
 from lightning_recipes.data.formats.packs import find_databases, read_database
-from lightning_recipes.data.formats.shard_sets import Shards, read_images, read_shards
-from lightning_recipes.data.formats.source import Columns, NoColumn, PackSet, Reading, find_column
+from lightning_recipes.data.formats.shard_sets import Shards, read_info, read_shards
+from lightning_recipes.data.formats.source import Columns, NoColumn, find_column
+from lightning_recipes.data.labels.tables import LabelFile
 from lightning_recipes.data.listing import ImageList, Joined
 from lightning_recipes.data.stored_files import StoredFiles
+from lightning_recipes.data.table import ReadOptions, SampleTable, Sets
 
-Stored = dict[str, Callable[[], PackSet]]
-"""A reader for each of `train`, `val`, `test`, `query` and `gallery` that exists."""
+Store = Path | Shards
+"""Where one set is kept: in a database, or in shards."""
 
 
-def find_stored(root: Path | Datasets, reading: Reading) -> Stored:
-    """Empty where the data is not kept in any of these formats. Nothing is indexed until a set is read."""
+def find_stored(root: Path | Datasets, options: ReadOptions, note: Report = warn) -> Sets:
+    """Returns nothing where the data is not kept in these formats. Nothing is indexed until a set is read."""
     if not isinstance(root, Path):
-        return dataset_readers(root, reading)
-    databases = find_databases(root) if root.is_dir() else {}
-    sets = {} if databases else find_shards(root)
-    if not any(shards.kind.has_columns for shards in sets.values()):
-        for role in (role for role in ("image", "label") if getattr(reading.columns, role)):
-            warn(f"data.{role}_column has no effect on {root}. It is for WebDataset and Parquet shards.")
-    if databases:
-        return {
-            name: partial(read_database, path, reading.report, reading.raw_order) for name, path in databases.items()
-        }
-    if len(sets) > 1 and (test := sets.get("test")) and test.paths:
+        return dataset_readers(root, options)
+    stores = _stores(root, note)
+    if stores and not any(isinstance(each, Shards) and each.kind.has_columns for each in stores.values()):
+        for key in (key for key in ("image_column", "label_column") if getattr(options, key)):
+            warn(f"data.{key} has no effect on {root}, whose records have no columns.")
+    if options.kind and len(stores) > 1 and isinstance(test := stores.get("test"), Shards) and test.paths:
         with suppress(RecipeError):  # Whatever reads the set says what is wrong with it.
-            if test.lack_labels(reading.columns):
+            if test.lack_labels(Columns.of(options)):
                 say(f"Note     The test shards, such as {test.paths[0].name}, have no labels and are left alone.")
-                del sets["test"]
-    return {name: partial(_read, shards, reading) for name, shards in sets.items()}
+                del stores["test"]
+    return {name: partial(_read, store, options) for name, store in stores.items()}
 
 
-def _read(shards: Shards, reading: Reading) -> PackSet:
-    """timm's `_info.json` may name the JSON field that labels a split."""
-    splits = read_info(shards.places)[1].get("splits") if shards.paths and not reading.columns.label else None
-    for split in splits.values() if isinstance(splits, dict) else ():
-        if (
-            isinstance(split, dict)
-            and split.get("alt_label")
-            and shards.paths[0].name in (split.get("filenames") or ())
-        ):
-            reading = replace(reading, columns=replace(reading.columns, label=str(split["alt_label"])))
-    return read_shards(shards, reading)
+def _stores(root: Path, note: Report = warn) -> dict[str, Store]:
+    return {**((root.is_dir() and find_databases(root)) or find_shards(root, note))}
+
+
+def _read(store: Store, options: ReadOptions) -> SampleTable:
+    if isinstance(store, Path):
+        return read_database(store, options.report, options.raw_order)
+    # timm's `_info.json` may name the JSON field that labels a split.
+    splits = read_info(store.places)[1].get("splits") if store.paths and options.kind else None
+    for split in splits.values() if isinstance(splits, dict) and not options.label_column else ():
+        if isinstance(split, dict) and split.get("alt_label") and store.paths[0].name in (split.get("filenames") or ()):
+            options = replace(options, label_column=str(split["alt_label"]))
+    return read_shards(store, options)
 
 
 def has_identities(root: Path) -> bool | None:
     """Whether shards have queries, cameras or a column of identities. None where the data is not in shards."""
-    if (root.is_dir() and find_databases(root)) or not (sets := find_shards(root)):
+    if (root.is_dir() and find_databases(root)) or not (sets := find_shards(root, ignore)):
         return None
     kind, paths, *_ = next(iter(sets.values()))
     if "query" in sets or not paths:
@@ -69,32 +68,50 @@ def has_identities(root: Path) -> bool | None:
     return bool(len(start.cameras) or find_column("identity", columns, root, 1))
 
 
-def stored_files(root: Path, reading: Reading) -> StoredFiles | None:
-    """For `predict`: every image of every set, with or without a label."""
-    parts: Iterable[ImageList]
-    quiet = Reading(_ignore, replace(reading.columns, kind="identity"), reading.raw_order)
-    if databases := find_databases(root) if root.is_dir() else {}:
-        parts = [read_database(path, reading.report, reading.raw_order).images for path in databases.values()]
-        readers = [partial(read_database, path, _ignore, reading.raw_order) for path in databases.values()]
-    else:
-        sets, bare = find_shards(root).values(), replace(reading, columns=Columns(reading.columns.image, kind=None))
-        parts, readers = [read_images(each, bare)[0] for each in sets], [partial(_read, each, quiet) for each in sets]
-    if not parts:
+def stored_files(root: Path, options: ReadOptions) -> StoredFiles | None:
+    """Returns every image of every set, with or without a label, for `predict`."""
+    return _as_files(list(_stores(root).values()), options)
+
+
+def stored_behind(
+    files: Iterable[LabelFile], options: ReadOptions, others: Callable[[Path], Sets]
+) -> StoredFiles | None:
+    """Returns the stored images that the rows of label files lead into, as `val-003.tar/0042.jpg` does.
+
+    `others` finds the sets of a folder in a format of the task's own.
+    """
+
+    @cache
+    def holder(folder: str) -> Path:
+        return next(place for place in (Path(folder), *Path(folder).parents) if os.path.exists(place))  # noqa: PTH110
+
+    starts = [(file.path.parent, file.columns["path"]) for file in files if file.path.parent.is_dir()]
+    paths = (os.path.join(start, path) for start, column in starts for path in column)  # noqa: PTH118
+    if not (first := next(paths, "")) or os.path.isfile(first):  # noqa: PTH113
+        return None
+    place = holder(first.rpartition("/")[0])
+    if not (_stores(place, ignore) or others(place) if place.is_dir() else format_of(place)):
+        return None
+    places = sorted({place, *(holder(path.rpartition("/")[0]) for path in paths)})
+    stores: list[Store] = [Shards(kind, [each], []) for each in places if (kind := format_of(each))]
+    stores += [store for each in places if each.is_dir() for store in _stores(each, ignore).values()]
+    return _as_files(stores, options, [] if stores else [read().images for read in others(place).values()])
+
+
+def _as_files(stores: Sequence[Store], options: ReadOptions, more: Sequence[ImageList] = ()) -> StoredFiles | None:
+    bare = replace(options, kind=None, label_column=None)
+    if not (parts := [*(_read(store, bare).images for store in stores), *more]):
         return None
     folder = Path(os.path.commonpath([part.folder for part in parts]))
-    prefixes = ["".join(f"{name}/" for name in part.folder.relative_to(folder).parts) for part in parts]
-    names = (prefix + part.name(at) for prefix, part in zip(prefixes, parts, strict=True) for at in range(len(part)))
-    return StoredFiles(folder, names, Joined(parts), partial(_labels_by_path, readers))
+    names = (part.path(at).removeprefix(f"{folder}/") for part in parts for at in range(len(part)))
+    quiet = replace(options, report=ignore, kind="identity")
+    return StoredFiles(folder, names, Joined(parts), partial(_labels_by_path, stores, quiet))
 
 
-def _labels_by_path(readers: Iterable[Callable[[], PackSet]]) -> dict[str, str]:
+def _labels_by_path(stores: Iterable[Store], options: ReadOptions) -> dict[str, str]:
     labels: dict[str, str] = {}
-    for read in readers:
+    for store in stores:
         with suppress(NoColumn):
-            images = (found := read()).images
-            labels |= {f"{images.folder}/{images.name(at)}": found.classes[n] for at, n in enumerate(found.labels)}
+            found = _read(store, options)
+            labels |= zip(map(found.images.path, range(len(found))), found.label_names(), strict=True)
     return labels
-
-
-def _ignore(problem: str) -> None:
-    """An image needs no label to be predicted, and reading the images has reported the rest."""

@@ -1,4 +1,4 @@
-"""WebDataset: tar files in which neighbouring members with one name and several extensions make a sample."""
+"""WebDataset: tar files in which the members with one name and several extensions make a sample."""
 
 import gzip
 import json
@@ -6,23 +6,33 @@ import lzma
 import re
 import tarfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.base.text import as_text
-from lightning_recipes.data.formats.index_writer import IndexWriter
-from lightning_recipes.data.formats.source import Columns, Damage, Format, Label, as_label, find_column, several_columns
+from lightning_recipes.data.formats.source import (
+    Columns,
+    Damage,
+    Format,
+    IndexWriter,
+    Label,
+    as_label,
+    find_column,
+    several_columns,
+)
 from lightning_recipes.data.listing import IMAGE_SUFFIXES
 
 _COMPRESSED = re.compile(rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ")
 _IMAGES = {suffix[1:] for suffix in IMAGE_SUFFIXES} | {"img", "image"}
 _TEXTS = ("cls", "json", "txt")
 _NO_SAMPLE = re.compile(r"__[^/]*__(/|$)|(.*/)?__MACOSX/")
-_MOST_TEXT, _MOST_PADDING = 2**24, 2**20
+_MOST_TEXT, _MOST_PADDING, _PROBED = 2**24, 2**20, 64
 
 
 class _Member(NamedTuple):
@@ -32,11 +42,16 @@ class _Member(NamedTuple):
     content: bytes | None
 
 
+_Sample = tuple[str, dict[str, _Member]]
+"""A key, and its members by extension."""
+
+
 class WebDataset(Format):
     suffixes, has_columns = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"), True
     labels_hint = (
         "WebDataset keeps a label beside each image, in NAME.cls, NAME.txt or a field of NAME.json, and "
-        "data.label_column names any other. If this is an archive of ordinary folders, unpack it."
+        "data.label_column names any other. If this is an archive of class folders, unpack it, or add "
+        "'data.pattern=**/{label}/*'. If a table has the labels, make that data.root."
     )
 
     def needs_copy(self, shard: Path) -> bool:
@@ -44,7 +59,7 @@ class WebDataset(Format):
             return bool(_COMPRESSED.match(file.read(8)))
 
     def scan(self, shard: Path, columns: Columns, into: IndexWriter) -> None:
-        for key, members in _samples(shard, columns, self.needs_copy(shard)):
+        for key, members in _whole_samples(shard, columns, self.needs_copy(shard)):
             if not (image := _image(members, columns, shard, key)):
                 if members.keys() & {*_TEXTS, columns.label}:
                     wanted = f"no .{columns.image}" if columns.image else "no image"
@@ -84,8 +99,40 @@ class _Header(tarfile.TarInfo):
             raise tarfile.ReadError("unexpected end of data" if is_cut else first_line(error)) from None
 
 
-def _samples(shard: Path, columns: Columns, is_compressed: bool) -> Iterator[tuple[str, dict[str, _Member]]]:
-    """Each sample's key, and its members by extension. Of images, only those of a compressed shard are read."""
+def _whole_samples(shard: Path, columns: Columns, is_compressed: bool) -> Iterator[_Sample]:
+    """Yields the samples, also of a tar that was not written for WebDataset. Its first members show whether it was."""
+
+    def start(is_dotted: bool) -> list[dict[str, _Member]]:
+        samples: list[dict[str, _Member]] = []
+        with suppress(Damage):  # The whole pass reports it.
+            samples.extend(
+                members
+                for _, members in islice(
+                    _samples(shard, Columns(kind=None), is_compressed, is_dotted, _PROBED), _PROBED
+                )
+            )
+        return samples
+
+    # A key ends at its first dot, as that of `k.jpg` and `k.mask.png` does. But `cat.0.jpg` has only `cat.0.cls`.
+    dotted = [members for members in start(False) if any("." in extension for extension in members)]
+    is_dotted = bool(dotted) and all("." in e and e not in (columns.image, columns.label) for m in dotted for e in m)
+    samples = _samples(shard, columns, is_compressed, is_dotted)
+    if all(any(_is_image(e, columns) for e in m) and m.keys() & {*_TEXTS, columns.label} for m in start(is_dotted)):
+        yield from samples
+        return
+    # `tar cf` stores files in no order, so a first pass collects the labels.
+    texts, keys = defaultdict[str, dict[str, _Member]](dict), set()
+    with suppress(Damage):
+        for key, members in _samples(shard, columns, is_compressed, is_dotted):
+            texts[key] |= {extension: each for extension, each in members.items() if not _is_image(extension, columns)}
+            keys |= {key} if any(_is_image(extension, columns) for extension in members) else set()
+    for key, members in samples:
+        if key not in keys or any(_is_image(extension, columns) for extension in members):
+            yield key, texts[key] | members
+
+
+def _samples(shard: Path, columns: Columns, is_compressed: bool, is_dotted: bool, most: int = 0) -> Iterator[_Sample]:
+    """Yields each run of members with one key, cut after `most`. Of images, only a compressed shard's are read."""
     key, members = "", dict[str, _Member]()
     texts = {*_TEXTS, columns.label} - {columns.image} if columns.kind else set()
     try:
@@ -94,11 +141,11 @@ def _samples(shard: Path, columns: Columns, is_compressed: bool) -> Iterator[tup
             while header := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
                 name = header.name.removeprefix("./")
-                stem, _, extension = name.rpartition("/")[2].partition(".")
+                stem, _, extension = (str.rpartition if is_dotted else str.partition)(name.rpartition("/")[2], ".")
                 if not (stem and extension and header.isfile()) or header.issparse() or _NO_SAMPLE.match(name):
                     continue
                 own, extension = name[: -len(extension) - 1], extension.lower()
-                if members and (own != key or extension in members):
+                if members and (own != key or extension in members or len(members) == most):
                     yield key, members
                     members = {}
                 key, content = own, None
@@ -106,7 +153,9 @@ def _samples(shard: Path, columns: Columns, is_compressed: bool) -> Iterator[tup
                     content = file.read(header.size)
                 members[extension] = _Member(name, header.offset_data, header.size, content)
             # This also has a compressed file compare its checksum.
-            if len(rest := file.read(_MOST_PADDING)) == _MOST_PADDING or rest.strip(b"\0"):
+            rest, size = file.read(_MOST_PADDING), file.tell()
+            # A writer pads to a whole record, which has 10,240 bytes or else a power of two.
+            if len(rest) >= min(_MOST_PADDING, max(tarfile.RECORDSIZE, size & -size) + 1024) or rest.strip(b"\0"):
                 raise tarfile.ReadError("it goes on after a block of zeros")
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, ValueError, OSError) as error:
         if isinstance(error, OSError) and error.errno:  # The decompressors' own have no number.

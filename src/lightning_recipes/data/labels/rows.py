@@ -1,84 +1,281 @@
-"""From the rows of a label file to the images that they name."""
+"""From the rows of label files to the images that they name, and so to tables of samples."""
 
 import filecmp
 import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
 
 from lightning_recipes.base.errors import some
-from lightning_recipes.data.labels.exports import paths_in_address
-from lightning_recipes.data.labels.finder import FileFinder
-from lightning_recipes.data.labels.tables import Report, Table
-from lightning_recipes.data.listing import image_files
+from lightning_recipes.data.findings import Findings, Report
+from lightning_recipes.data.labels.tables import LabelFile
+from lightning_recipes.data.labels.tags import JOINER, listed
+from lightning_recipes.data.listing import SETS, FileList, image_files
+from lightning_recipes.data.table import ReadOptions, SampleTable, camera_number
+
+LabelFiles = Mapping[str | None, LabelFile]
+"""By the split that each file's name gives, or None."""
+
+# Label Studio puts a hash before the name of each file that is uploaded to it.
+_UPLOAD = re.compile(r"/data/upload/(?:\d+/)?((?:[0-9a-f]{8}-)?(.+))")
+
+
+class FileFinder:
+    """Finds the file that a row means, among some relative names.
+
+    A row may leave out the extension or leading folders, have more leading folders (as a path from another
+    machine has), and differ in letter case or in how accents are stored.
+    """
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self.exact = {name: position for position, name in enumerate(names)}
+        self._ends: dict[str, list[int]] = {}
+
+    def find(self, written: str) -> list[int]:
+        """Returns the positions in `names` that fit. There are several if the row is ambiguous."""
+        if written in self.exact:
+            return [self.exact[written]]
+        if not self._ends:
+            for position, name in enumerate(self.names):
+                for end in _ends(name):
+                    for key in (end, end.rpartition(".")[0]):
+                        self._ends.setdefault(key, []).append(position)
+        for path in (written, *_paths_in_address(written)):
+            for cut, end in enumerate(_ends(path)):
+                fitting = self._ends.get(end, [])
+                whole = [position for position in fitting if self.names[position].count("/") == end.count("/")]
+                if found := whole or (fitting if not cut else []):
+                    return [position for position in found if _is_spelt(self.names[position], path)] or found
+        return []
+
+
+def _ends(path: str) -> list[str]:
+    parts = [part for part in unicodedata.normalize("NFC", path).casefold().split("/") if part not in ("", ".")]
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _is_spelt(name: str, written: str) -> bool:
+    """Whether the last parts agree in letter case too."""
+    return unicodedata.normalize("NFC", name).rpartition("/")[2].startswith(written.rpartition("/")[2])
+
+
+def _paths_in_address(written: str) -> Iterator[str]:
+    """Yields what a URL, or an address within Label Studio, may stand for on disk. The likeliest comes first."""
+    if "?d=" in written:
+        yield unquote(written.partition("?d=")[2])
+    elif upload := _UPLOAD.search(written):
+        yield from map(unquote, upload.groups())
+    elif "://" in written:
+        path = unquote(written.partition("://")[2].partition("?")[0])
+        yield from (path, path.rpartition("/")[2])
+    elif "%" in written:
+        yield unquote(written)
 
 
 class RowMatcher:
     """Finds each row's image, by one rule for every task.
 
-    A path that leads to a file, from the label file's folder or as an absolute one, means that file wherever it lies.
-    Any other is sought among the images under `folder`, which is listed only then.
+    A path that leads to a file, from the label file's folder or as an absolute one, means that file. Any other is
+    sought among the images under `folder`, which is listed only then.
 
     Args:
         folder: What the images are named from.
         missing: Takes a line for each row that names no image.
         ambiguous: Takes a line for each row that could name several.
-        is_listed: The caller lists the folder anyway. An image that the folder holds, or holds a copy of, then gets
-            its name in that listing.
+        names: The images to choose among, where they are not those under the folder.
+        prefers_copies: Read the folder's copy of a file that an absolute path names, as after a move to a faster disk.
     """
 
-    def __init__(self, folder: Path, missing: Report, ambiguous: Report, is_listed: bool = False) -> None:
-        self.folder, self.missing, self.ambiguous, self.is_listed = folder, missing, ambiguous, is_listed
-        self._copied: dict[str, bool] = {}
+    def __init__(
+        self,
+        folder: Path,
+        missing: Report,
+        ambiguous: Report,
+        names: Sequence[str] | None = None,
+        prefers_copies: bool = False,
+    ) -> None:
+        self.folder, self.missing, self.ambiguous = folder, missing, ambiguous
+        self.is_listed, self._names, self._prefers_copies = names is not None, names, prefers_copies
+        self._prefix = os.path.join(folder, "")  # noqa: PTH118 (A Path for each of millions of rows is slow.)
+        self._copies: dict[str, str | None] = {}
 
     @cached_property
     def finder(self) -> FileFinder:
-        return FileFinder(list(image_files(self.folder)))
+        self.is_listed = True
+        return FileFinder(list(image_files(self.folder)) if self._names is None else self._names)
 
     def candidates(self, written: str, start: Path, subfolder: str | None = None) -> list[str]:
-        """The images that a path from `start` fits, as names from the folder. Those in `subfolder` come first."""
-        if self.is_listed and written in self.finder:
-            return [written]
-        if (name := self._followed(written, start)) is None:
-            return self._sought(written, subfolder)
-        if self.is_listed and name not in self.finder:
-            listed = self._sought(written, subfolder)
-            if len(listed) == 1 and self._is_copy(name, listed[0]):
-                return listed
-        return [name]
-
-    def _followed(self, written: str, start: Path) -> str | None:
-        # With strings, since a Path for each of millions of rows is slow.
-        if os.path.isfile(joined := f"{start}/{written}"):  # noqa: PTH113
-            if start == self.folder and not self.is_listed:
-                return os.path.normpath(written).lstrip("/")
-            return os.path.relpath(joined, self.folder).replace(os.sep, "/")
+        """Returns the images that a path from `start` fits, as names from the folder. `subfolder` is tried first."""
+        if self.is_listed and (name := written.removeprefix(self._prefix)) in self.finder.exact:
+            return [name]
+        if os.path.isfile(path := f"{start}/{written}"):  # noqa: PTH113
+            path = os.path.normpath(path)
+            name = path.removeprefix(self._prefix)
+            return [name if name != path else os.path.relpath(path, self.folder)]
         if os.path.isabs(written) and os.path.isfile(written):  # noqa: PTH113, PTH117
-            path = Path(written)
-            return path.relative_to(self.folder).as_posix() if path.is_relative_to(self.folder) else written
-        return None
+            name = written.removeprefix(self._prefix)
+            return [self._own_copy(name) if name == written and self._prefers_copies else name]
+        found = (subfolder and self.finder.find(f"{subfolder}/{written}")) or self.finder.find(written)
+        return [self.finder.names[position] for position in found]
 
-    def _sought(self, written: str, subfolder: str | None) -> list[str]:
-        for path in (written, *paths_in_address(written)):
-            if found := (subfolder and self.finder.find(f"{subfolder}/{path}")) or self.finder.find(path):
-                return [self.finder.names[position] for position in found]
-        return []
+    def _own_copy(self, path: str) -> str:
+        """Finds an outside file's copy in the folder. One file is compared for each outside folder."""
+        parent, _, base = path.rpartition("/")
+        if parent not in self._copies:
+            parts = parent.split("/")[1:]
+            starts = ("".join(f"{part}/" for part in parts[cut:]) for cut in range(len(parts) + 1))
+            copies = (start for start in starts if os.access(self._prefix + start + base, os.R_OK))
+            same = (start for start in copies if filecmp.cmp(path, self._prefix + start + base, shallow=False))
+            self._copies[parent] = next(same, None) if os.access(path, os.R_OK) else None
+        start = self._copies[parent]
+        return start + base if start is not None and os.access(self._prefix + start + base, os.R_OK) else path
 
-    def _is_copy(self, name: str, listed: str) -> bool:
-        """One file answers for its folder, or a set that was copied to a faster disk would be read twice over."""
-        if (parent := name.rpartition("/")[0]) not in self._copied:
-            try:
-                self._copied[parent] = filecmp.cmp(self.folder / name, self.folder / listed, shallow=False)
-            except OSError:
-                self._copied[parent] = False
-        return self._copied[parent]
-
-    def only(self, table: Table, row: int, candidates: list[str]) -> str | None:
-        """The row's image if there is exactly one candidate. Otherwise the row is reported."""
+    def only(self, file: LabelFile, row: int, candidates: list[str], role: str = "path") -> str | None:
+        """Returns the row's image if there is exactly one candidate. Otherwise the row is reported."""
         if len(candidates) == 1:
             return candidates[0]
-        where, written = table.where(row), table.columns["path"][row]
+        where, written = file.where(row), file.columns[role][row]
         if candidates:
             self.ambiguous(f"{where}: {written} fits {some(candidates, 3)}. Write the path in full.")
         else:
             self.missing(f"{where}: there is no image {written} in {self.folder}. Correct or remove the row.")
         return None
+
+
+class TableFiller:
+    """Makes a table for each split of the rows of label files.
+
+    Args:
+        matcher: Finds the images.
+        homes: The split of each folder in the matcher's that is named after one.
+        splits: The names of the task's splits.
+    """
+
+    def __init__(
+        self,
+        matcher: RowMatcher,
+        homes: Mapping[str, str],
+        splits: Sequence[str],
+        options: ReadOptions,
+        findings: Findings,
+    ) -> None:
+        self.matcher, self.homes, self.splits, self.options, self.findings = matcher, homes, splits, options, findings
+        self._rows: dict[str, dict[str, tuple[LabelFile, int]]] = defaultdict(dict)
+        """By split and image, the row that first names it."""
+        self._further: dict[str, list[str]] = defaultdict(list)
+        """The labels that an image's later rows add."""
+        self._clean: set[str] = set()
+
+    def fill(self, files: LabelFiles) -> dict[str, SampleTable]:
+        for named, file in files.items():
+            self._add_rows(file, named)
+        test = self._rows.get("test", {}).values()
+        if self.options.kind in ("label", "identity") and not any(self._label(*row) for row in test):
+            self._rows.pop("test", None)  # Its images are not yet labelled.
+        tables = {split: self._table(rows) for split, rows in self._rows.items() if rows}
+        if "train" not in tables and None not in files:  # Then all of the train folder is trained on.
+            for split, rows in self._rows.items():
+                self.findings.errors += [
+                    f"{file.where(row)}: {name} is in train and {split}. List the others in a train{file.path.suffix}."
+                    for name, (file, row) in rows.items()
+                    if self._home(name) == "train"
+                ]
+        return tables
+
+    def unnamed(self) -> list[str]:
+        """Returns the images that no row names, but for those in the folders of other splits."""
+        names = self.matcher.finder.names
+        for rows in [*self._rows.values(), dict.fromkeys(self._clean)]:
+            names = [name for name in names if name not in rows]
+        return [name for name in names if self._home(name) in (None, *self._rows)]
+
+    def _home(self, name: str) -> str | None:
+        return self.homes.get(name.partition("/")[0])
+
+    def _label(self, file: LabelFile, row: int) -> str:
+        return labels[row] if (labels := file.columns.get(self.options.kind or "")) else ""
+
+    def _add_rows(self, file: LabelFile, named: str | None) -> None:
+        matcher, errors, start, kind = self.matcher, self.findings.errors, file.path.parent, self.options.kind
+        splits, cameras = file.columns.get("split"), file.columns.get("camera")
+        needs_label = kind in ("label", "identity") and not self.options.multi_label
+        for row, written in enumerate(file.columns["path"]):
+            split, found = SETS.get(splits[row].lower()) if splits else named, matcher.candidates(written, start)
+            if len(found) > 1:
+                own = [name for name in found if split and self._home(name) == split]
+                own = own or [name for name in found if name.startswith(f"{file.path.stem}/")]
+                found = own or [name for name in found if self._home(name) != "test"] or found
+            if splits and split not in self.splits:
+                errors.append(f"{file.where(row)}: the split is {splits[row] or 'empty'}. Use {some(self.splits)}.")
+                continue
+            split = split or (self._home(found[0]) if found else None) or "train"
+            # A gallery's image without an identity is a distractor.
+            is_needed = (needs_label and split != "gallery") or (split == "test" and not found)
+            if is_needed and not self._label(file, row):
+                if split != "test":
+                    errors.append(f"{file.where(row)}: {written} has no {kind}. Fill it in or remove the row.")
+            elif cameras and not cameras[row]:
+                errors.append(f"{file.where(row)}: the row has no camera, and others do. Fill it in or remove it.")
+            elif (name := matcher.only(file, row, found)) and self._finds_clean_image(file, row):
+                self._claim(name, split, file, row)
+
+    def _finds_clean_image(self, file: LabelFile, row: int) -> bool:
+        """Replaces the clean image as written by its name, where the label is one."""
+        if not (self.options.kind == "clean" and (written := self._label(file, row))):
+            return True
+        name = self.matcher.only(file, row, self.matcher.candidates(written, file.path.parent), "clean")
+        file.columns["clean"][row] = name or ""
+        self._clean.add(name or "")
+        return bool(name)
+
+    def _claim(self, name: str, split: str, file: LabelFile, row: int) -> None:
+        # A query may be in the gallery too.
+        rivals = [split] if self.options.kind == "identity" else self._rows
+        for other_split in rivals:
+            if name in self._rows[other_split]:
+                break
+        else:
+            self._rows[split][name] = file, row
+            return
+        other_file, other_row = self._rows[other_split][name]
+        differences = [] if split == other_split else [("split", split, other_split)]
+        for role in (r for r in file.columns if r in other_file.columns and r not in ("path", "split")):
+            here, there = file.columns[role][row], other_file.columns[role][other_row]
+            if here != there and role == "label" and self.options.multi_label:
+                self._further[name].append(here)
+            elif here != there and (not role.startswith("other ") or role == f"other {self.options.group_by}"):
+                differences.append((role, here, there))
+        for role, here, there in differences[:1]:
+            self.findings.errors.append(
+                f"{file.where(row)}: {name} is in {here} here, and in {there} at {other_file.where(other_row)}. Remove "
+                "one of the two rows."
+                + " If an image may have several labels, add data.multi_label=true."
+                * (role == "label")
+            )
+
+    def _table(self, rows: dict[str, tuple[LabelFile, int]]) -> SampleTable:
+        def label(name: str) -> str:
+            own = self._label(*rows[name])
+            return JOINER.join(map(listed, [own, *self._further[name]])) if name in self._further else own
+
+        def column(role: str) -> list[str]:
+            return [file.columns[role][row] for file, row in map(rows.__getitem__, names)]
+
+        # Classes are ordered as their folders would be, so that the order of the rows changes nothing.
+        names = sorted(sorted(rows), key=label) if self.options.kind == "label" else list(rows)
+        files = {id(file): file for file, _ in rows.values()}.values()
+        roles = [role for role in next(iter(files)).columns if all(role in file.columns for file in files)]
+        return SampleTable.unlabelled(FileList(self.matcher.folder, names)).with_labels(
+            map(label, names),
+            kind=self.options.kind,
+            source=list(files)[-1].path,
+            cameras=np.array(list(map(camera_number, column("camera")))) if "camera" in roles else None,
+            others={r.removeprefix("other "): np.array(column(r), object) for r in roles if r.startswith("other ")},
+        )

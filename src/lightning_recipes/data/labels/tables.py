@@ -1,136 +1,277 @@
-"""The one reader of label files, in the forms in which people and spreadsheets save them."""
+"""Which column of a table means what, by the `data.*_column` keys or else by its title, and reading those columns."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Sequence
+from array import array
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
 
 from lightning_recipes.base.console import say
-from lightning_recipes.base.errors import RecipeError, some
-from lightning_recipes.base.text import read_text, unescaped
-from lightning_recipes.data.labels.exports import JOINER, SET, UNSET, json_rows
-from lightning_recipes.data.labels.shapes import (
-    END,
-    NAMES,
-    SEPARATORS,
-    NotATable,
-    Shape,
-    find_shape,
-    json_shape,
-    plain,
-    split_rows,
+from lightning_recipes.base.errors import RecipeError, nearest, some
+from lightning_recipes.base.text import unescaped
+from lightning_recipes.data.findings import Report, as_keys, refuse
+from lightning_recipes.data.labels.sheets import NotATable, Sheet, open_sheet
+from lightning_recipes.data.labels.tags import JOINER
+from lightning_recipes.data.listing import is_image_name
+from lightning_recipes.data.table import ReadOptions, plain, tidy
+
+# For each role: the titles that surely mean it, then those that do when nothing better is there.
+TITLES = {
+    "path": (
+        "path filepath imagepath imgpath relativepath file filename fname image imagename imagefile imagefilename "
+        "img imgname imgfile photo picture",
+        "imageid imgid fileid photoid",
+        "id name",
+    ),
+    "label": (
+        "label class classname labelname category categoryname target",
+        "classid labelid categoryid classindex classidx classlabel",
+        "breed species diagnosis tag type y choice",
+        "cls",
+    ),
+    "identity": (
+        "identity identityid pid person personid vehicleid individual individualid",
+        "label class",
+        "id name",
+        "classid labelid cls",
+    ),
+    "clean": ("clean hr hq gt groundtruth sharp target label",),
+    "camera": ("camera cameraid cam camid", "view"),
+    "split": ("split subset partition", "set dataset usage phase"),
+}
+_KEYS = {"path": "image_column", "split": "split_column", "camera": "camera_column"}
+_GROUP = re.compile(
+    "(group|patient|subject|participant|lesion|specimen|study|video|clip|object)(id|name)?|(case|slide|sequence)id"
 )
-
-Report = Callable[[str], None]
-"""Takes a problem with the data. Training raises the first; `check` lists them all."""
-
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
-
-MAX_TABLE_BYTES = 1_000_000_000
-"""Room for the 14 million rows of the whole of ImageNet."""
-
-_INVISIBLE = re.compile(f"[\\0\\u200b\\ufeff{END}]")
-
-
-def refuse(problem: str) -> NoReturn:
-    raise RecipeError(problem)
+_NO_LABEL = re.compile(r"(original|image|img)?(width|height|size)|(bbox|roi)?[xy](min|max|\d)?|status|exif|license")
+_FLAGS = {"1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0, "": 0, "-1": -1, "-1.0": -1}
 
 
 @dataclass(frozen=True)
-class Table:
-    path: Path
+class LabelFile:
+    """The columns of a table that were asked for, as text."""
+
+    sheet: Sheet
     columns: dict[str, list[str]]
-    """Text by the caller's names. An optional column that the file lacks is absent, and its cells may be empty."""
-    lines: list[int]
-    doubtful: Collection[str] = ()
-    """The columns whose names in the file could also mean something else."""
+    """By role. An optional column that the table lacks is absent, and its cells may be empty."""
+    lines: Sequence[int]
+    titles: Mapping[str, str]
+    """What the table calls each role."""
+    minus_ones: int = 0
+    """How many rows have -1 in a tag's column."""
+
+    @property
+    def path(self) -> Path:
+        return self.sheet.path
 
     def where(self, row: int) -> str:
-        """A row's place, to open a message with."""
-        return f"{self.path}, line {self.lines[row]}"
+        return self.sheet.where(self.lines[row])
+
+
+def key_of(role: str) -> str:
+    return _KEYS.get(role, "label_column")
+
+
+def is_sure(role: str, title: str) -> bool:
+    """Whether a title can mean nothing but this role."""
+    return plain(title) in TITLES[role][0].split()
+
+
+def is_group_title(title: str) -> bool:
+    return bool(_GROUP.fullmatch(plain(title)))
+
+
+def match_titles(header: Sequence[str], roles: Sequence[str], tiers: int = 4) -> dict[str, list[int]]:
+    """Finds the places of each role by its usual titles. A role has several if the header names it twice."""
+    free = {place: plain(cell) for place, cell in enumerate(header)}
+    places: dict[str, list[int]] = {}
+    for tier in range(tiers):
+        for role in (role for role in roles if role not in places):
+            known = " ".join(TITLES.get(role, [plain(role)])[tier : tier + 1]).split()
+            if found := [place for place, cell in free.items() if cell in known or cell.removesuffix("s") in known]:
+                places[role] = found
+                free = {place: cell for place, cell in free.items() if place not in found}
+    return places
+
+
+def open_table(path: Path, roles: Sequence[str], options: ReadOptions) -> Sheet:
+    given: Any = [getattr(options, key_of(role)) for role in roles if role in TITLES]
+    titles = {plain(title) for each in given if each for title in ([each] if isinstance(each, str) else each)}
+
+    def count_known(cells: list[str]) -> int:
+        named = sum(plain(cell) in titles and not cell.isdecimal() for cell in cells)
+        return named + len(match_titles(cells, roles))
+
+    return open_sheet(path, count_known, has_header=not (options.image_column or "").isdecimal())
 
 
 def read_table(
-    path: Path,
+    table: Path | Sheet,
     required: Sequence[str],
     optional: Sequence[str] = (),
+    options: ReadOptions = ReadOptions(),  # noqa: B008 (It is frozen.)
     *,
-    header: Sequence[str] | None = None,
+    order: Sequence[str] | None = None,
     may_be_empty: Collection[str] = (),
     may_guess: bool = True,
     report: Report = refuse,
-) -> Table:
-    """Read the named columns. `path`, `label`, `identity`, `camera` and `split` answer to their usual aliases.
+) -> LabelFile:
+    """Reads the columns of some roles. A role that is not in `TITLES` is a column's own title.
 
-    Nothing is taken for a number or a missing value. Spaces are evened, accents are composed, and `path` gets
-    forward slashes. A file with no header has the columns of `header`, by default those asked for, in order.
-    With `may_guess`, one required column may go by any name if it is the only one left.
-    A bad row goes to `report` and is left out.
+    Nothing is taken for a number or a missing value. A file with no header has the roles of `order`, by default
+    those asked for. With `may_guess`, one required column may go by any title if it is the only one left. A bad row
+    goes to `report` and is left out. Columns that may hold groups are read too, under `other TITLE`.
     """
-    if path.is_file() and path.stat().st_size > MAX_TABLE_BYTES:
-        raise RecipeError(f"{path} is over {MAX_TABLE_BYTES:,} bytes, the limit for a label file.")
-    text = _INVISIBLE.sub("", read_text(path))
-    rows: Iterable[tuple[int, list[str]]]
-    if path.suffix.lower() == ".jsonl" and text.strip():
-        rows = json_rows(path, text)
-        shape = json_shape(path, rows[0][1], required, optional)
-    else:
-        shape = find_shape(path, text, required, optional, header, may_guess)
-        rows = split_rows(path, text, shape.separator)
-    if shape.guess:
-        title = shape.header[shape.places[shape.guess][0]]
-        if not may_guess:
-            raise NotATable(f"{path} has no {shape.guess} column. If {title} is that, rename it {shape.guess}.")
-        say(f"Note     The column {title} of {path} is read as the {shape.guess}.")
-    titles = {name: plain(shape.header[places[0]]) for name, places in shape.places.items()}
-    doubtful = [name for name, title in titles.items() if title not in NAMES.get(name, [name])[0].split()]
-    table = Table(path, {name: [] for name in [*shape.places, *["label"] * bool(shape.one_hot)]}, [], doubtful)
-    needed = [name for name in required if name not in may_be_empty]
-    for line, cells in rows:
-        if line < shape.first_line or cells == shape.header or (len(cells) == 1 and cells[0].startswith("#")):
+    sheet = open_table(table, [*required, *optional], options) if isinstance(table, Path) else table
+    places, flags = _choose_columns(sheet, required, optional, options, order, may_guess)
+    header, taken = sheet.header, {*flags, *(place for each in places.values() for place in each)}
+    for place, title in enumerate(header if sheet.has_header else ()):
+        is_wanted = options.is_for_pack or is_group_title(title)
+        if title and (plain(title) == plain(options.group_by or "") or (is_wanted and place not in taken)):
+            places[f"other {title}"] = [place]
+    columns: dict[str, list[str]] = {role: [] for role in [*places, *["label"] * bool(flags)]}
+    needed, lines, minus_ones = [role for role in required if role not in may_be_empty], array("q"), 0
+    clean = cache(lambda cell: tidy(unescaped(cell)))  # Rows then share each label's one string.
+    readers = [(columns[r], each[0], _as_path if r in ("path", "clean") else clean) for r, each in places.items()]
+    for line, cells in sheet.rows():
+        cells = cells + [""] * (len(header) - len(cells)) if len(cells) < len(header) else cells
+        if fault := _row_fault(cells, sheet, places, flags, needed):
+            report(f"{sheet.where(line)}: {fault}")
             continue
-        cells += [""] * (len(shape.header) - len(cells))
-        if fault := _fault(cells, shape, needed):
-            report(f"{path}, line {line}: {fault}")
-            continue
-        table.lines.append(line)
-        for name, places in shape.places.items():
-            cell = unicodedata.normalize("NFC", unescaped(cells[places[0]]))
-            table.columns[name].append(cell.replace("\\", "/") if name == "path" else " ".join(cell.split()))
-        if shape.one_hot:
-            names = JOINER.join(shape.header[place] for place in shape.one_hot if cells[place].lower() in SET)
-            table.columns["label"].append(" ".join(unicodedata.normalize("NFC", names).split()))
-    if not table.lines:
-        raise RecipeError(f"{path} has no usable rows below its header.")
-    return table
+        lines.append(line)
+        for column, place, read in readers:
+            column.append(read(cells[place]))
+        if flags:
+            values = {header[place]: value for place in flags if (value := _FLAGS[cells[place].lower()])}
+            minus_ones += -1 in values.values()
+            tags = [tag for tag, value in values.items() if value == 1 or options.minus_one in ("present", "leave_out")]
+            tags += ["-1"] * (options.minus_one == "leave_out" and -1 in values.values())
+            # A bar at the end keeps a single tag from being cut at its spaces.
+            columns["label"].append(clean(JOINER.join(tags) + JOINER * (options.multi_label and len(tags) == 1)))
+    if not lines:
+        raise RecipeError(f"{sheet.path} has no usable rows below its header.")
+    return LabelFile(sheet, columns, lines, {role: header[each[0]] for role, each in places.items()}, minus_ones)
 
 
-def surely_has(path: Path, column: str) -> bool:
-    """Whether a file's first line has a name that can only mean this column."""
-    cells = re.split(f"[{SEPARATORS.strip()}]", read_text(path).lstrip().partition("\n")[0].lower())
-    return any(re.sub("[^a-z]", "", cell) in NAMES[column][0].split() for cell in cells)
+def _as_path(cell: str) -> str:
+    return unicodedata.normalize("NFC", unescaped(cell)).replace("\\", "/")
 
 
-def _fault(cells: list[str], shape: Shape, needed: Sequence[str]) -> str | None:
-    if len(cells) > len(shape.header):
+def _choose_columns(
+    sheet: Sheet,
+    required: Sequence[str],
+    optional: Sequence[str],
+    options: ReadOptions,
+    order: Sequence[str] | None,
+    may_guess: bool,
+) -> tuple[dict[str, list[int]], list[int]]:
+    """Returns the places of each role, and those of the columns that each stand for a tag or class."""
+    header, roles, places, flags = sheet.header, [*required, *optional], dict[str, list[int]](), list[int]()
+    for role in (role for role in roles if role in TITLES):
+        if isinstance(given := getattr(options, key_of(role)), list):
+            flags = [_place_of(title, role, sheet) for title in given]
+        elif given and (role in required or plain(given) in map(plain, header)):
+            places[role] = [_place_of(given, role, sheet)]
+    roles = [role for role in roles if role not in places and not (flags and role == "label")]
+
+    def spare() -> list[int]:
+        taken = {*flags, *(place for each in places.values() for place in each)}
+        return [place for place, title in enumerate(header) if title and place not in taken]
+
+    free, top = spare(), sheet.top()
+    places |= match_titles([title * (place in free) for place, title in enumerate(header)], roles)
+    is_unnamed = "path" not in places
+    if is_unnamed and (images := [place for place in spare() if any(map(is_image_name, top[header[place]]))]):
+        places["path"] = images[:1]
+    unplaced = [role for role in order or roles if role not in places]
+    if not sheet.has_header and "path" in places and len(spare()) <= len(unplaced):
+        places |= {role: [place] for role, place in zip(unplaced, spare(), strict=False) if role in roles}
+    if not (missing := [role for role in required if role in roles and role not in places]):
+        return places, flags
+    if len(missing) == len(left := spare()) == 1 and not match_titles([header[left[0]]], ["split", "camera"]):
+        if may_guess and not (is_unnamed and "path" in places):
+            say(f"Note     The column {header[left[0]]} of {sheet.path} is read as the {missing[0]}.")
+        if may_guess or (is_unnamed and "path" in places):
+            return places | {missing[0]: left}, flags
+    if missing == ["label"] and sheet.separator.strip():
+        left = [place for place in left if plain(header[place]) != "id"]
+        flags = [place for place in left if all(_FLAGS.get(cell.lower(), -1) >= 0 for cell in top[header[place]])]
+        rows = zip(*(top[header[place]] for place in flags), strict=True)
+        ones = {sum(_FLAGS[cell.lower()] for cell in row) for row in rows}
+        # Where in doubt, each row must have just one 1.
+        if len(flags) > 1 and (ones == {1} or (may_guess and flags == left and any(ones))):
+            return places, flags
+    raise _no_column(sheet, missing[0], [header[p] for p in spare() if not match_titles([header[p]], ["split"])])
+
+
+def _place_of(title: str, role: str, sheet: Sheet) -> int:
+    for place in (place for place, own in enumerate(sheet.header) if own == title):
+        return place
+    for place in (place for place, own in enumerate(sheet.header) if own and plain(own) == plain(title)):
+        return place
+    has = f"It has {some(sheet.header, 12)}.{nearest(title, sheet.header)}"
+    raise NotATable(f"data.{key_of(role)}={title} is not in {sheet.path}. {has}")
+
+
+def _no_column(sheet: Sheet, role: str, spare: list[str]) -> NotATable:
+    """Says why a table lacks a role, and which keys supply it."""
+    top = {title: cells for title, cells in sheet.top(1000).items() if title in spare}
+    has = (
+        f"It has {some(sheet.header, 12)}" if sheet.has_header else f"It has {len(sheet.header)} columns and no header"
+    )
+    if role == "path":
+        likeliest = max(top, key=lambda title: len(set(top[title])), default="NAME")
+        fix = f"Name the column that names the images, as in {as_keys(image_column=likeliest)}"
+        return NotATable(f"{sheet.path} has no path column. {has}. {fix}")
+    if not spare:
+        fix = f"If their folders are the labels, add {as_keys(pattern='**/{label}/*')}"
+        return NotATable(f"{sheet.path} lists images and no {role} column. {fix}")
+    keys = label_keys(top, role) or {"label_column": spare[0]}
+    return NotATable(f"{sheet.path} has no {role} column. {has}. Name one, as in {as_keys(**keys)}")
+
+
+def label_keys(columns: Mapping[str, Sequence[str]], role: str) -> dict[str, Any]:
+    """Returns the keys that read the likeliest labels among some columns, or none if no column looks like labels."""
+    groups = [title for title in columns if is_group_title(title)]
+    others = [t for t in columns if not (t in groups or _NO_LABEL.fullmatch(plain(t)) or match_titles([t], ["split"]))]
+    repeating = [t for t in others if 1 < len(set(columns[t])) <= len(columns[t]) / 2]
+    flags = [title for title in others if all(cell.lower() in _FLAGS for cell in columns[title])]
+    keys: dict[str, Any] = {}
+    if role == "label" and len(flags) > 1 and set(flags) & set(repeating):
+        keys = {"label_column": flags}
+        if any(_FLAGS[cell.lower()] < 0 for title in flags for cell in columns[title]):
+            keys["minus_one"] = "absent"
+    elif repeating and role == "identity":
+        keys = {"label_column": max(repeating, key=lambda title: len(set(columns[title])))}
+    elif repeating:
+        keys = {"label_column": repeating[0]}
+    return keys | {"group_by": groups[0]} if keys and groups else keys
+
+
+def _row_fault(
+    cells: list[str], sheet: Sheet, places: Mapping[str, list[int]], flags: Sequence[int], needed: Sequence[str]
+) -> str | None:
+    header = sheet.header
+    if len(cells) > len(header):
         return (
-            f"the row has {len(cells)} values ({some(cells)}) for {len(shape.header)} columns. "
-            f"Put quotes round a value that holds {shape.separator!r}."
+            f"the row has {len(cells)} values ({some(cells)}) for {len(header)} columns. "
+            f"Put quotes round a value that holds {sheet.separator!r}."
         )
-    for place in shape.one_hot:
-        if cells[place].lower() not in SET | UNSET:
-            return f"the column {shape.header[place]} holds {cells[place]}, where other rows have 0 or 1."
-    for name, (first, *others) in shape.places.items():
-        if not cells[first] and name in needed:
-            return f"the row ({some([cell for cell in cells if cell])}) has no {name}. Fill it in or remove the row."
-        if "\n" in cells[first]:
-            return f"the {name} runs over several lines. Look for a stray quote."
+    for place in flags:
+        if cells[place].lower() not in _FLAGS:
+            return f"the column {header[place]} holds {cells[place]}, where other rows have 0 or 1."
+    for role, (first, *others) in places.items():
+        if not cells[first] and role in needed:
+            return f"the row ({some([cell for cell in cells if cell])}) has no {role}. Fill it in or remove the row."
+        if "\n" in cells[first] and not role.startswith("other "):
+            return f"the {role} runs over several lines. Look for a stray quote."
         for other in others:
             if cells[other] != cells[first]:
                 return (
-                    f"the columns {shape.header[first]} and {shape.header[other]} could both be the {name}, and they "
-                    f"differ ({cells[first]}, {cells[other]}). Rename or remove the one that is not."
+                    f"the columns {header[first]} and {header[other]} could both be the {role}, and they differ "
+                    f"({cells[first]}, {cells[other]}). Name one, as in {as_keys(**{key_of(role): header[first]})}"
                 )
     return None

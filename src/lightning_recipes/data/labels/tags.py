@@ -3,7 +3,8 @@
 import re
 from collections.abc import Collection, Iterable, Sequence
 
-from lightning_recipes.data.labels.exports import JOINER
+JOINER = "|"
+"""Between several labels of one image."""
 
 _LIST = re.compile(r"\[(.*)\]|\{(.*)\}|\((.*,.*)\)")
 _MARKS = "[|;]"

@@ -2,39 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, some
 from lightning_recipes.data.findings import Findings
-from lightning_recipes.data.labels.doubts import Labelling
-from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.scanning import HASH_VERSION, name_hashes
-from lightning_recipes.data.splits.groups import Groups, group_hashes, read_groups
+from lightning_recipes.data.splits.groups import group_hashes, read_groups
 from lightning_recipes.data.splits.holdout import Fold, Masks, cut_images
 from lightning_recipes.data.splits.leaks import likely_groups, near_copies
 from lightning_recipes.data.splits.saved import SavedSplit, TrainedOn
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.data import SPLIT_KEYS, DataConfig
 from lightning_recipes.schema.spec import as_range
 
 
-class ImageSet(Protocol):
-    """Images with whatever a task knows of each."""
-
-    @property
-    def images(self) -> ImageList: ...
-
-    def subset(self, keep: np.ndarray) -> Any:
-        """A set of the same kind, of the images where `keep` is true."""
-
-
-S = TypeVar("S", bound=ImageSet)
-
-
-class HoldsOut(ABC, Generic[S]):
+class HoldsOut(ABC):
     """The part of `Splits` that cuts a set anew, or recalls how a saved run cut it."""
 
     val_share: ClassVar[float]
@@ -47,62 +34,50 @@ class HoldsOut(ABC, Generic[S]):
     def __init__(self, config: DataConfig, saved: SavedSplit | None) -> None:
         self.config, self.findings = config, Findings()
         self.saved = None if saved is None else SavedSplit.model_validate(saved)
-        self.held: dict[str, S] = {}
+        self.held: dict[str, SampleTable] = {}
         """What was cut from the training images."""
         self.trained_before: TrainedOn | None = None
         """The images that the starting weights were trained on, which a new cut avoids."""
-        self.groups: dict[str, Groups] = {}
-        """By set, each image's group, where `data.group_by` is set."""
         self.fold = Fold(config.fold or 0, config.folds) if config.folds else None
 
     @abstractmethod
     def _has(self, split: str) -> bool:
         """Whether the data comes with this split."""
 
-    def labelling(self, found: S) -> Labelling | None:
-        """For a task whose images have a label each."""
-        return None
-
-    def strata(self, found: S) -> np.ndarray:
-        """A number for each image. A cut takes the same share of the images with each number."""
-        return np.zeros(len(found.images), np.int64)
-
-    def cut(self, found: S, shares: dict[str, float], groups: np.ndarray | None) -> Masks:
+    def cut(self, found: SampleTable, shares: dict[str, float], groups: np.ndarray | None) -> Masks:
         """Choose the images to hold out. Those with the same hash in `groups` stay together."""
-        return cut_images(found.images, shares, self.config.split_seed, self.strata(found), groups, self.fold)
+        return cut_images(found.images, shares, self.config.split_seed, found.strata(), groups, self.fold)
 
-    def leaks(self, found: S, held: np.ndarray) -> Iterator[str]:
+    def leaks(self, found: SampleTable, held: np.ndarray) -> Iterator[str]:
         """Signs that a new cut has parted images which belong together."""
         by = self.config.group_by
-        if named := list(likely_groups(found.images, self.labelling(found), held) if by is None else ()):
+        if named := list(likely_groups(found, held) if by is None and found.groups is None else ()):
             yield from named
         elif by is not False:
-            yield from near_copies(found.images, held, as_range(getattr(self.config, "pixel_range", None)), bool(by))
+            yield from near_copies(
+                found.images, held, as_range(getattr(self.config, "pixel_range", None)), found.groups is not None
+            )
 
-    def names(self, found: S) -> np.ndarray:
+    def names(self, found: SampleTable) -> np.ndarray:
         """For each image, the hash of the name under which a run remembers that it was held out."""
         return name_hashes(found.images)
 
-    def groups_of(self, name: str, found: S) -> Groups:
-        """Each image's group by `data.group_by`, for a set that the data came with or that was held out."""
-        split, _, part = ("train" if name in self.held else name).partition("/")
+    def _with_groups(self, name: str, found: SampleTable) -> SampleTable:
+        """Fills a set's group column by `data.group_by`, which wins over a pattern's."""
+        if (by := self.config.group_by) is None or by is False:
+            return found if by is None else replace(found, groups=None)
+        split, _, part = name.partition("/")
         roots: Any = getattr(self.config, f"{split}_root", None) or self.config.root
-        folder = Path((roots[part] if part else roots) or found.images.folder)
-        return read_groups(str(self.config.group_by), found.images, self.labelling(found), folder, split)
-
-    def _read_groups(self, name: str, found: S) -> None:
-        if not (by := self.config.group_by):
-            return
-        groups = self.groups[name] = self.groups_of(name, found)
+        groups = read_groups(by, found, Path((roots[part] if part else roots) or found.images.folder), split)
         if len(loose := np.flatnonzero(groups == "")):
             self.findings.doubts.append(
                 f"data.group_by={by} gives no group for {len(loose):,} {name} image(s), so each counts as a group of "
                 f"its own. One is {found.images.where(loose[0])}."
             )
+        return replace(found, groups=groups)
 
-    def _hold_out(self, found: S, validates: bool) -> S:
+    def _hold_out(self, found: SampleTable, validates: bool) -> SampleTable:
         """Put the sets that the data lacks into `held`, and return the rest."""
-        self._read_groups("train", found)
         masks = (recalled := self._recall(found)) or self._cut_anew(found, validates)
         self.held = {split: found.subset(mask) for split, mask in masks.items() if mask.any()}
         if not masks:
@@ -111,11 +86,9 @@ class HoldsOut(ABC, Generic[S]):
             raise RecipeError(f"{found.images.folder} has no images left but those that the run held out.")
         if self.held and not recalled:
             self.findings.doubts += self.leaks(found, held)
-        if (groups := self.groups.get("train")) is not None:
-            self.groups |= {"train": groups[~held]} | {split: groups[masks[split]] for split in self.held}
         return found.subset(~held)
 
-    def _shares(self, found: S, validates: bool) -> dict[str, float]:
+    def _shares(self, found: SampleTable, validates: bool) -> dict[str, float]:
         """What each split takes of the training data."""
         config, default = self.config, min(self.val_share, self.most_val_images / len(found.images)) * validates
         asked = {"val": config.val_fraction or default, "test": config.test_fraction}
@@ -134,8 +107,8 @@ class HoldsOut(ABC, Generic[S]):
             raise RecipeError(f"{both} leave nothing to train on.")
         return shares
 
-    def _cut_anew(self, found: S, validates: bool) -> Masks:
-        shares, groups = self._shares(found, validates), self.groups.get("train")
+    def _cut_anew(self, found: SampleTable, validates: bool) -> Masks:
+        shares, groups = self._shares(found, validates), found.groups
         hashes = None if groups is None else group_hashes(groups, found.images)
         masks = self._unseen(found, self.cut(found, shares, hashes), hashes) if shares else {}
         for split in (split for split, mask in masks.items() if not mask.any()):
@@ -147,7 +120,7 @@ class HoldsOut(ABC, Generic[S]):
             )
         return masks
 
-    def _unseen(self, found: S, masks: Masks, groups: np.ndarray | None) -> Masks:
+    def _unseen(self, found: SampleTable, masks: Masks, groups: np.ndarray | None) -> Masks:
         """The cut, with images that the starting weights know, and their groups, replaced by others of their class."""
         if not self.trained_before:
             return masks
@@ -158,7 +131,7 @@ class HoldsOut(ABC, Generic[S]):
         if seen.all() or self.trained_before.sampled or (self.fold and (held & seen).any()):
             warn("The starting weights were trained on images that are now held out, so the scores are too high.")
             return masks
-        labels, free, order = self.strata(found), ~seen & ~held, units.argsort(kind="stable")
+        labels, free, order = found.strata(), ~seen & ~held, units.argsort(kind="stable")
         for mask in masks.values():
             wanted, lost = np.bincount(labels[mask]), np.unique(labels[mask & seen])
             mask &= ~seen
@@ -168,7 +141,7 @@ class HoldsOut(ABC, Generic[S]):
                 mask[others], free[others] = True, False
         return masks
 
-    def _recall(self, whole: S) -> Masks:
+    def _recall(self, whole: SampleTable) -> Masks:
         """What the saved run held out, if this is the data that it was cut from."""
         if not (self.saved and self.saved.held_names):
             return {}
@@ -182,8 +155,8 @@ class HoldsOut(ABC, Generic[S]):
                 warn(f"{then - count:,} of the {then:,} {split} {self.unit} that the run held out are gone or renamed.")
         return masks
 
-    def _saved_as(self, train: S, **more: Any) -> SavedSplit:
+    def _saved_as(self, train: SampleTable, **more: Any) -> SavedSplit:
         held = {split: (found.images, self.names(found)) for split, found in self.held.items()}
-        keys, groups = self.config.model_dump(include={*SPLIT_KEYS}), self.groups.get("train", ())
+        keys, groups = self.config.model_dump(include={*SPLIT_KEYS}), () if train.groups is None else train.groups
         trained = TrainedOn.of(train.images, self.saved.trained.hash_version if self.saved else HASH_VERSION)
         return SavedSplit.of(trained, held, groups, root=self.config.root, keys=keys, **more)

@@ -1,5 +1,6 @@
 """Signs that a score will be too high, since what is scored has close relatives among the training images."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import combinations
@@ -8,17 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from lightning_recipes.base.errors import RecipeError, some
-from lightning_recipes.base.text import read_text
 from lightning_recipes.base.workers import in_threads
-from lightning_recipes.data.labels.doubts import Labelling
-from lightning_recipes.data.labels.shapes import plain
-from lightning_recipes.data.listing import ImageList, spread
+from lightning_recipes.data.findings import Findings, as_keys
+from lightning_recipes.data.labels.sources import BY_TABLE
+from lightning_recipes.data.labels.tables import is_group_title
+from lightning_recipes.data.listing import FileList, ImageList, spread
 from lightning_recipes.data.splits.copies import NEAR_COPY, SIGNATURE_SIZE, find_copies, quick_signature
-from lightning_recipes.data.splits.groups import Groups, by_folder, column_groups, table_with
+from lightning_recipes.data.splits.groups import by_folder
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.spec import PixelRange
 
-_WORDS = ("group", "patient", "subject", "participant", "lesion", "specimen", "study", "video", "clip", "object")
-_COLUMNS = [word + end for word in _WORDS for end in ("", "_id", "_name")] + ["case_id", "slide_id", "sequence_id"]
 _FEWEST_FOLDERS = 3
 _MOST_NAMED = 200_000
 """The names of a larger set are not searched for groups, which would hold up the start."""
@@ -27,51 +27,69 @@ _TELLING_SHARE = 0.02
 _OR_NOT = "If the images are independent, set data.group_by=false."
 
 
-def parted_groups(groups: Mapping[str, Groups], by: str) -> Iterator[str]:
-    """A line for each two sets that have a group in common."""
-    names = {name: set(found) - {""} for name, found in groups.items()}
+def report_overlap(train: SampleTable, scored: Mapping[str, SampleTable], findings: Findings) -> None:
+    """Lists the files that are both trained on and scored."""
+    for name, found in scored.items():
+        shared = _in_both(train.images, found.images)
+        if {len(shared)} == {len(each.images.shard_files() or each.images) for each in (train, found)}:
+            findings.oddities.append(f"The {name} set is the training set, so its scores will be too high.")
+        else:
+            findings.errors += [f"{path} is in both train and {name}. Keep the sets apart." for path in shared]
+
+
+def _in_both(first: ImageList, second: ImageList) -> list[str]:
+    """Returns the files, or the shards, of two lists that have the same path."""
+    if not (isinstance(first, FileList) and isinstance(second, FileList)):
+        shards = set(map(os.path.realpath, second.shard_files()))
+        shared = [str(path) for path in first.shard_files() if os.path.realpath(path) in shards]
+        # A column may deal the samples of one shard to several splits.
+        is_dealt = shared and first.folder == second.folder and _names(first).isdisjoint(_names(second))
+        return [] if is_dealt else shared
+    here, there = first.folder.resolve(), second.folder.resolve()
+    if first.reaches_out() or second.reaches_out():
+        paths = set(map(os.path.abspath, second))
+        return [path for path in map(os.path.abspath, first) if path in paths]
+    if not (here.is_relative_to(there) or there.is_relative_to(here)):
+        return []
+    paths = {f"{there}/{second.name(index)}" for index in range(len(second))}
+    return [path for index in range(len(first)) if (path := f"{here}/{first.name(index)}") in paths]
+
+
+def _names(images: ImageList) -> set[str]:
+    return set(map(images.name, range(len(images))))
+
+
+def parted_groups(sets: Mapping[str, SampleTable], by: object) -> Iterator[str]:
+    """Yields a line for each two sets that have a group in common."""
+    names = {name: set(found.groups) - {""} for name, found in sets.items() if found.groups is not None}
     for (one, these), (other, those) in combinations(names.items(), 2):
         if one.partition("/")[0] != other.partition("/")[0] and (shared := sorted(these & those)):
             yield (
-                f"{len(shared):,} group(s) of data.group_by={by} are in both {one} and {other}, so the {other} scores "
-                f"will be too high: {some(shared)}. Move each group to one split."
+                f"{len(shared):,} group(s) of {f'data.group_by={by}' if by else 'data.pattern'} are in both {one} and "
+                f"{other}, so the {other} scores will be too high: {some(shared)}. {BY_TABLE.format('split')}"
             )
 
 
-def likely_groups(images: ImageList, labelling: Labelling | None, held: np.ndarray) -> Iterator[str]:
-    """Columns and folders that look like groups, where a cut that holds out `held` parts them."""
-    if len(images) > _MOST_NAMED:
-        return
-    for key, what, groups in _candidates(images, labelling):
-        if parted := sorted(set(groups[held]) & set(groups[~held]) - {""}):
+def likely_groups(found: SampleTable, held: np.ndarray) -> Iterator[str]:
+    """Yields a line for each column or level of folders that looks like groups, if holding out `held` parts them."""
+    for key in [*filter(is_group_title, found.column_names()), "folder"] if len(found) <= _MOST_NAMED else ():
+        try:
+            groups = by_folder(found) if key == "folder" else found.column(key)
+        except RecipeError:
+            continue
+        if groups is None or len(set(groups) - {""}) < _FEWEST_FOLDERS * (key == "folder"):
+            continue
+        # One group for each class is the class under another name.
+        named = groups != ""
+        divides_classes = len(set(zip(groups[named], found.labels[named], strict=True))) > len(set(found.labels[named]))
+        if divides_classes and (parted := sorted(set(groups[held]) & set(groups[~held]) - {""})):
+            what = "subfolders in" if key == "folder" else f"groups in the column {key} of"
+            place = found.source if key in found.others else found.images.folder
             yield (
-                f"The split parts {len(parted):,} of the {what} ({some(parted, 3)}). If each holds images of one "
-                f"patient, object or video, the scores will be too high: set data.group_by={key}. {_OR_NOT}"
+                f"The split parts {len(parted):,} of the {what} {place} ({some(parted, 3)}). If each holds images of "
+                f"one patient, object or video, the scores will be too high: set "
+                f"{as_keys(group_by=key.lower().replace(' ', '_') if key in found.others else key)}. {_OR_NOT}"
             )
-
-
-def _candidates(images: ImageList, labelling: Labelling | None) -> Iterator[tuple[str, str, Groups]]:
-    if labelling and isinstance(source := labelling.source, Path) and source.is_file():
-        start = plain(read_text(source)[:2000])  # Most label files need not be parsed again.
-        for column in _COLUMNS:
-            if plain(column) in start and (table := table_with(source, column)):
-                with suppress(RecipeError):
-                    groups = column_groups(table, column, images, "train")
-                    yield column, f"groups in the column {column} of {source}", groups
-    for column in (name for name in images.column_names() if plain(name) in map(plain, _COLUMNS)):
-        with suppress(RecipeError):
-            if (stored := images.column(column)) is not None and _divide_classes(stored, labelling):
-                yield column, f"groups in the column {column} of {images.folder}", stored
-    folders = by_folder(images, labelling)
-    if len(set(folders) - {""}) >= _FEWEST_FOLDERS and _divide_classes(folders, labelling):
-        yield "folder", f"subfolders in {images.folder}", folders
-
-
-def _divide_classes(groups: Groups, labelling: Labelling | None) -> bool:
-    """One group for each class is the class under another name."""
-    named = groups != ""
-    labels = labelling.labels[named] if labelling else np.zeros(named.sum(), np.int64)
-    return len(set(zip(groups[named], labels, strict=True))) > len(set(labels))
 
 
 def near_copies(images: ImageList, held: np.ndarray, pixel_range: PixelRange | None, is_grouped: bool) -> Iterator[str]:

@@ -1,43 +1,48 @@
 """Reading the train, val and test sets that a command asks for, whether or not the data comes with them."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
 from lightning_recipes.base.console import say, warn
-from lightning_recipes.base.errors import RecipeError, nearest, some
-from lightning_recipes.data.companions import companion_images
-from lightning_recipes.data.findings import Findings
+from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.data.doubts import examine, predicted_labels
+from lightning_recipes.data.findings import Findings, first_few, ignore
 from lightning_recipes.data.formats.finding import names_shards
-from lightning_recipes.data.labels.doubts import predicted_labels
-from lightning_recipes.data.labels.tables import TABLE_SUFFIXES
-from lightning_recipes.data.labels.unused import unused_label_files
+from lightning_recipes.data.labels.sheets import TABLE_SUFFIXES
+from lightning_recipes.data.labels.tables import is_group_title
 from lightning_recipes.data.listing import Joined, existing_folder
-from lightning_recipes.data.splits.holder import HoldsOut, S
-from lightning_recipes.data.splits.leaks import parted_groups
-from lightning_recipes.data.splits.overlap import report_overlap
+from lightning_recipes.data.scanning import decode_all
+from lightning_recipes.data.splits.groups import read_groups
+from lightning_recipes.data.splits.holder import HoldsOut
+from lightning_recipes.data.splits.leaks import parted_groups, report_overlap
 from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.data.survey import SAMPLED, conversion_losses
-from lightning_recipes.schema.data import DataConfig
+from lightning_recipes.data.table import ReadOptions, SampleTable, Sets
+from lightning_recipes.data.walker import Walker
+from lightning_recipes.schema.data import DataConfig, is_column
 from lightning_recipes.schema.spec import as_range
 
 
-class Splits(HoldsOut[S]):
-    """Reads the splits that a command asks for. A task supplies `find`, and `strata` or a `cut` of its own.
+class Splits(HoldsOut):
+    """Reads the splits that a command asks for. A task supplies `walker_type`, and perhaps a `cut` of its own.
 
     Sets go by name: `train`, `val` or `test`, with `/SET` after it where a split has several. What is wrong but
     need not stop the reading goes to `findings`.
     """
 
+    walker_type: ClassVar[type[Walker] | None] = None
     noun: ClassVar[str] = "set"
     """What data lacks when it has no usable split."""
     file_suffixes: ClassVar[tuple[str, ...]] = TABLE_SUFFIXES
     """Of the files, beside shards, that may stand for a set."""
     datasets: Any = None
-    """By split, the Datasets that a Python caller gave in place of `data.root`, for a task whose `find` takes them."""
+    """By split, the Datasets or DataFrames that a Python caller gave in place of `data.root`."""
 
     def __init__(self, config: DataConfig, saved: SavedSplit | None = None, test_as_val: bool = False) -> None:
         """`saved` is from a run that is resumed or scored. `test_as_val` lets a test set stand in for a lacking one."""
@@ -45,36 +50,24 @@ class Splits(HoldsOut[S]):
         self.test_as_val = self.saved.test_as_val if self.saved else test_as_val
         self._fingerprints: dict[str, str] = {}
         self._scored_whole = False
+        self.uncut: SampleTable | None = None
+        """The training set before anything was held out."""
         self.labels_summary: str | None = None
         """The first classes or identities that were read, and where they came from."""
 
-    @abstractmethod
-    def find(self, root: Path, key: str, findings: Findings) -> dict[str, Callable[[], S]]:
-        """A reader for each split under the path that `key` names. Data with no splits is all `train`.
+    def find(self, root: Path, key: str, findings: Findings) -> Sets:
+        """Returns a reader for each split under the path that `key` names. Data with no splits is all `train`."""
+        assert self.walker_type
+        return self.walker_type(self.config, findings, key).find(root)
 
-        Sets are read on demand, so that scoring never lists the training images.
-        """
-
-    def check_left_out(self, left_out: Collection[str], names: Collection[str]) -> None:
-        for name in (name for name in left_out if name not in names):
-            self.findings.doubts.append(f"data.leave_out names {name}, which no image has.{nearest(name, names)}")
-
-    def _examine(self, found: S, root: str | None) -> None:
-        """Look for signs that the set is not what it was taken for."""
-        doubts = self.findings.doubts
-        doubts += companion_images(found.images)
-        if labelling := self.labelling(found):
-            self.labels_summary = labelling.summary()
-            doubts += labelling.doubts(bool(self.config.group_by))
-            doubts += unused_label_files(labelling, Path(root), self.findings.label_files) if root else []
-
-    def _examine_scored(self, sets: Mapping[str, S]) -> None:
-        for name, found in sets.items():
-            if name != "train" and (labelling := self.labelling(found)):
-                self.findings.doubts += predicted_labels(labelling)
+    def examine(self, found: SampleTable, root: str | None) -> None:
+        """Looks for signs that the set is not what it was taken for."""
+        self.labels_summary = found.summary() if found.kind else None
+        options = ReadOptions.of(self.config, ignore, kind=self.walker_type and self.walker_type.kind)
+        examine(found, Path(root) if root else None, options, self.findings)
 
     @cached_property
-    def _readers(self) -> dict[str, Callable[[], S]]:
+    def _readers(self) -> Sets:
         root = self.datasets or _existing(self.config.root, "data.root", self.file_suffixes)
         readers = self.find(root, "data.root", self.findings)
         self.test_as_val &= "test" in readers and not ("val" in readers or self._asks_for("val"))
@@ -91,7 +84,7 @@ class Splits(HoldsOut[S]):
         is_named = bool(getattr(self.config, f"{split}_root", None))
         return is_named or (split in self._readers and not self._is_fold(split))
 
-    def _given(self, split: str, findings: Findings | None = None) -> dict[str, S]:
+    def _given(self, split: str, findings: Findings | None = None) -> dict[str, SampleTable]:
         """The sets of a split that the data comes with."""
         key = f"data.{split}_root"
         if not (roots := getattr(self.config, f"{split}_root", None)):
@@ -115,30 +108,26 @@ class Splits(HoldsOut[S]):
         }
         return RecipeError(f"data.root={self.config.root or 'the Dataset'} has no {split} {self.noun}. {fixes[split]}")
 
-    def read(self, splits: Collection[str]) -> dict[str, S]:
+    def read(self, splits: Collection[str]) -> dict[str, SampleTable]:
         with self.findings.explaining(), self.findings.accounting():
             sets = {"train": self.train_set("val" in splits)} if "train" in splits else {}
             for split in (split for split in splits if split != "train"):
                 sets |= self._beside(sets["train"], split) if "train" in sets else self._for_scoring(split)
+        sets = self._checked(sets)
         if self.saved and "train" not in sets:
             for name, found in sets.items():
                 self.saved.trained.warn_of(name, found.images)
-                if self.saved.trained_groups and name not in self.held:
-                    with suppress(RecipeError):  # Other data need not have the run's column.
-                        self._read_groups(name, found)
-                        self.saved.warn_of_groups(name, self.groups.get(name, ()))
-        self._check_groups(sets)
-        self._examine_scored(sets)
+                self.saved.warn_of_groups(name, () if name in self.held else found.group_names())
         if sets and "train" not in sets and not self.held:
-            self._examine(next(iter(sets.values())), None if self._asks_for(next(iter(splits))) else self.config.root)
+            self.examine(next(iter(sets.values())), None if self._asks_for(next(iter(splits))) else self.config.root)
         if sets and hasattr(self.config, "pixel_range"):
             images = Joined([found.images for found in sets.values()])
             self.findings.doubts += conversion_losses(images, as_range(self.config.pixel_range), SAMPLED)
         return sets
 
-    def read_all(self, validates: bool) -> dict[str, S]:
+    def read_all(self, validates: bool) -> dict[str, SampleTable]:
         """For `check`: all that a run would read, and the test set. A set that fails does not hide the others."""
-        sets: dict[str, S] = {}
+        sets: dict[str, SampleTable] = {}
         with self.findings.accounting():
             with self.findings.listing():
                 sets["train"] = self.train_set(validates)
@@ -146,34 +135,47 @@ class Splits(HoldsOut[S]):
                 with self.findings.listing():
                     if split in self.held or (self._has(split) and not self._is_stand_in(split)):
                         sets |= self._beside(sets["train"], split) if "train" in sets else self._given(split)
-        self._check_groups(sets)
-        self._examine_scored(sets)
-        return sets
+        return self._checked(sets)
 
-    def read_given(self) -> dict[str, S]:
+    def read_given(self) -> dict[str, SampleTable]:
         """For `audit`: every set that the data comes with, even if none is for training. Nothing is cut."""
-        sets: dict[str, S] = {}
+        sets: dict[str, SampleTable] = {}
         with self.findings.explaining(), self.findings.accounting():
             if self._has("train") or not self._readers:
                 sets = self._given("train")
-                self._examine(sets["train"], self.config.root)
+                self.examine(sets["train"], self.config.root)
             for split in ("val", "test"):
                 if self._has(split) and not self._is_stand_in(split):
                     sets |= self._beside(sets["train"], split) if "train" in sets else self._given(split)
-            self._read_groups(*next(iter(sets.items())))
-        self._check_groups(sets)
+            first = next(iter(sets))
+            sets[first] = self._with_groups(first, sets[first])
+        return self._checked(sets)
+
+    def _checked(self, sets: dict[str, SampleTable]) -> dict[str, SampleTable]:
+        """Gives the scored sets their groups, and reports the groups that the data's own splits part."""
+        for name in (name for name in sets if name != "train" and name not in self.held):
+            self.findings.misread += predicted_labels(sets[name])
+            try:
+                sets[name] = self._with_groups(name, sets[name])
+            except RecipeError as error:  # Data that is only scored need not have the run's column.
+                unchecked = f"The {name} set cannot be checked for groups that are trained on. {error}"
+                self.findings.doubts += [unchecked] * ("train" in sets)
+        self.findings.doubts += parted_groups(sets, self.config.group_by)
         return sets
 
-    def _check_groups(self, sets: Mapping[str, S]) -> None:
-        """Report the groups that the data's own splits part."""
-        if not (self.config.group_by and "train" in sets):
-            return
-        for name in (name for name in sets if name not in self.groups):
-            try:
-                self._read_groups(name, sets[name])
-            except RecipeError as error:
-                self.findings.doubts.append(f"The {name} set cannot be checked for groups that are trained on. {error}")
-        self.findings.doubts += parted_groups(self.groups, self.config.group_by)
+    def readable(self, name: str, found: SampleTable) -> SampleTable:
+        """Returns a set without the samples that do not decode, if `data.skip_unreadable` is set."""
+        if not getattr(self.config, "skip_unreadable", False):
+            return found
+        failures: dict[int, str] = {}
+        for images in filter(None, (found.inputs, found.images)):
+            failures |= decode_all(images, f"Reading {name}")[0]
+        if len(failures) == len(found):
+            raise RecipeError(f"No {name} image can be read.\n{first_few(failures.values())}")
+        if failures:
+            warn(f"Skipping {len(failures):,} of the {len(found):,} {name} images.\n{first_few(failures.values())}")
+        found = found.subset(~np.isin(np.arange(len(found)), list(failures)))
+        return replace(found, queries=self.readable(f"{name} query", found.queries)) if found.queries else found
 
     def _is_stand_in(self, split: str) -> bool:
         """Whether the split is only another name for one of the others."""
@@ -191,10 +193,10 @@ class Splits(HoldsOut[S]):
         return "; val is the test set" if self.test_as_val and not self.config.val_root else ""
 
     def _by_groups(self) -> str:
-        names = sorted({group for split in ("train", *self.held) for group in self.groups.get(split, ())} - {""})
+        names = sorted(set(self.uncut.groups) - {""}) if self.uncut and self.uncut.groups is not None else []
         return f" from {len(names):,} groups ({some(names, 3)})" if names else ""
 
-    def record(self, train: S) -> SavedSplit:
+    def record(self, train: SampleTable) -> SavedSplit:
         """What the run saves of this division."""
         then = self.saved.scored if self.saved else {}
         for name, now in self._fingerprints.items():
@@ -204,31 +206,31 @@ class Splits(HoldsOut[S]):
 
     # Training
 
-    def train_set(self, validates: bool) -> S:
+    def train_set(self, validates: bool) -> SampleTable:
         if self.fold and self.config.val_root:
             raise RecipeError("data.folds and data.val_root each give the validation set. Set one of them to null.")
         if self.fold and "val" in self._readers:
             say("Note     The folds are cut from the training set. The data's own validation set is not used.")
-        whole = self.uncut = self._given("train")["train"]
-        self._examine(whole, self.config.root)
-        found = self._hold_out(whole, validates)
+        self.examine(whole := self._given("train")["train"], self.config.root)
+        self.uncut = self._with_groups("train", whole)
+        found = self._hold_out(self.uncut, validates)
         if self.config.test_root:
             with suppress(RecipeError):  # A test set need not be there until it is scored.
-                report_overlap(found.images, self._given("test", Findings()), self.findings)
+                report_overlap(found, self._given("test", Findings()), self.findings)
         return found
 
-    def _beside(self, train: S, split: str) -> dict[str, S]:
+    def _beside(self, train: SampleTable, split: str) -> dict[str, SampleTable]:
         """The sets of `val` or `test` that go with what `train_set` gave."""
         if split in self.held and not self._has(split):
             return {split: self.held[split]}
         sets = self._given(split)
-        report_overlap(train.images, sets, self.findings)
+        report_overlap(train, sets, self.findings)
         self._fingerprints |= {name: found.images.fingerprint() for name, found in sets.items()}
         return sets
 
     # Scoring
 
-    def _for_scoring(self, split: str) -> dict[str, S]:
+    def _for_scoring(self, split: str) -> dict[str, SampleTable]:
         """The data's own set; else what the run held out of this very data; else all of data that has no splits."""
         if self._has(split):
             return self._given(split)
@@ -236,8 +238,8 @@ class Splits(HoldsOut[S]):
         if "train" not in self._readers or not (len(self._readers) == 1 or may_cut):
             return self._given(split)
         whole = self._readers["train"]()
-        if may_cut and not self.saved:
-            self._read_groups("train", whole)
+        with suppress(RecipeError) if self.saved else nullcontext():  # A saved split is recalled without its groups.
+            whole = self._with_groups("train", whole) if may_cut else whole
         masks = self._recall(whole) if self.saved else self._cut_anew(whole, validates=False) if may_cut else {}
         if split in masks:
             if not masks[split].any():
@@ -254,6 +256,23 @@ class Splits(HoldsOut[S]):
             raise self._lacks(split)
         self._scored_whole = True
         return {split: whole}
+
+
+def read_for_pack(walker_type: type[Walker], root: Path, skip_missing: bool, keys: Any) -> dict[str, SampleTable]:
+    """Returns every labelled set as the data has it, with the columns that may hold groups as `others`."""
+    findings, sets = Findings(), {}
+    walker = walker_type(keys, findings, "input")
+    with findings.explaining(), findings.accounting():
+        for name, read in walker.find(root).items():
+            found, by = read(), walker.options.group_by
+            columns = {title: found.column(title) for title in found.images.column_names() if is_group_title(title)}
+            columns |= {} if found.groups is None else {"group": found.groups}
+            columns |= {by: read_groups(by, found, root, name)} if by and by != "folder" and is_column(by) else {}
+            sets[name] = replace(found, others={**found.others, **{t: c for t, c in columns.items() if c is not None}})
+        if "train" in sets:
+            examine(sets["train"], root, walker.options, findings)
+    findings.settle(skip_missing, key="skip_unreadable")
+    return sets
 
 
 def _existing(root: str | None, key: str, suffixes: Collection[str]) -> Path:

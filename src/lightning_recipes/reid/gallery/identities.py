@@ -8,13 +8,15 @@ from pathlib import Path
 
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.data.findings import Report, refuse
 from lightning_recipes.data.formats.finding import within_shard
-from lightning_recipes.data.formats.source import Reading
 from lightning_recipes.data.formats.stored import stored_files
 from lightning_recipes.data.labels.rows import RowMatcher
-from lightning_recipes.data.labels.tables import TABLE_SUFFIXES, Report, read_table, refuse
+from lightning_recipes.data.labels.sheets import TABLE_SUFFIXES
+from lightning_recipes.data.labels.tables import read_table
 from lightning_recipes.data.listing import FileList, existing_folder, list_images, visible_entries
 from lightning_recipes.data.stored_files import StoredFiles
+from lightning_recipes.data.table import ReadOptions
 from lightning_recipes.reid.gallery.storage import TABLE
 
 _MARKET_NAME = re.compile(r"(?:([^/]*)/)?(-1|\d+)_c\d+[^/]*")
@@ -29,7 +31,7 @@ def gallery_images(source: Path) -> tuple[FileList, Path | None]:
     """The images of a folder or of shards, or those that a label file lists, and then that file."""
     if is_label_file(source):
         return listed_images(source), source
-    if stored := stored_files(source, Reading()):
+    if stored := stored_files(source, ReadOptions()):
         return stored, None
     if not (files := list_images(existing_folder(source, "gallery"))):
         raise RecipeError(f"gallery={source} holds no images.")

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from lightning_recipes.data.listing import ImageList
-from lightning_recipes.reid.layouts.parts import IdentityImages
+from lightning_recipes.data.table import SampleTable
 
 
-def image_numbers(query: IdentityImages, gallery: IdentityImages) -> tuple[np.ndarray, np.ndarray]:
+def image_numbers(query: SampleTable, gallery: SampleTable) -> tuple[np.ndarray, np.ndarray]:
     """A number for each query and gallery image, which they share where the query is in the gallery too.
 
     It may be there as a copy, as in VeRi-776, so files of one identity and size are compared.
@@ -20,8 +20,8 @@ def image_numbers(query: IdentityImages, gallery: IdentityImages) -> tuple[np.nd
     if query is gallery:
         return numbers, numbers
 
-    def key(found: IdentityImages, index: int) -> tuple[str, int]:
-        return found.identities[found.labels[index]], _size(found.images, index)
+    def key(found: SampleTable, index: int) -> tuple[str, int]:
+        return found.classes[found.labels[index]], _size(found.images, index)
 
     alike = defaultdict(list)
     for index in range(len(numbers)):

@@ -8,18 +8,19 @@ import numpy as np
 
 from lightning_recipes.base.errors import RecipeError, some
 from lightning_recipes.base.text import read_text
-from lightning_recipes.data.labels.finder import FileFinder
+from lightning_recipes.data.labels.rows import FileFinder
 from lightning_recipes.data.listing import IMAGE_SUFFIXES, FileList, ImageList, image_files
-from lightning_recipes.reid.layouts.parts import IdentityImages
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.reid.layouts.pickled_pairs import read_pickled_pairs
 from lightning_recipes.reid.verification.ten_fold import FOLDS, fold_of_each
 
 _SAME = {"1": True, "true": True, "0": False, "-1": False, "false": False}
+_SNIFFED_ROWS = 10_000
 _LFW_ROW = re.compile(r"(\S+) (\d+)(?: (\S+))? (\d+)")
 
 
 @dataclass(frozen=True)
-class ListedPairs(IdentityImages):
+class ListedPairs(SampleTable):
     """`images` has each pair's two in turn. Who is in them is not known."""
 
     same: np.ndarray = field(kw_only=True)
@@ -31,11 +32,13 @@ def is_pair_list(path: Path) -> bool:
         return False
     if path.suffix.lower() == ".bin":
         return True
-    first, second, *_ = [*map(_cells, read_text(path).strip().split("\n", 2)[:2]), []]
-    has_counts = 0 < len(first) <= 2 and all(map(str.isdecimal, first))
-    return (
-        _has_two_paths(first) or _has_two_paths(second) or (has_counts and bool(_LFW_ROW.fullmatch(" ".join(second))))
-    )
+    first, *rows = [*map(_cells, read_text(path).strip().splitlines()[:_SNIFFED_ROWS])] or [[]]
+    if any(map(_has_two_paths, [first, *rows[:1]])):
+        return True
+    # LFW's own list starts with counts. Under any other header, its rows of two lengths tell it from a label file.
+    rows, has_counts = list(filter(None, rows)), 0 < len(first) <= 2 and all(map(str.isdecimal, first))
+    fitting = [bool(_LFW_ROW.fullmatch(" ".join(cells))) for cells in rows]
+    return any(fitting[:1]) and (has_counts or (all(fitting) and set(map(len, rows)) == {3, 4}))
 
 
 def read_pairs(path: Path) -> ListedPairs:
@@ -45,10 +48,8 @@ def read_pairs(path: Path) -> ListedPairs:
             f"{path} has {sum(same):,} pair(s) of one identity and {len(same) - sum(same):,} of two. Scoring it in "
             f"{folds} folds takes at least {folds} pairs, of both kinds."
         )
-    labels = np.zeros(len(images), np.int64)
-    return ListedPairs(
-        images, [""], labels, None, source=path, same=np.array(same), folds=fold_of_each(len(same), folds)
-    )
+    labels, each = np.zeros(len(images), np.int64), fold_of_each(len(same), folds)
+    return ListedPairs(images, [""], labels, source=path, kind=None, same=np.array(same), folds=each)
 
 
 def _cells(line: str) -> list[str]:
@@ -88,7 +89,7 @@ def _found(finder: FileFinder, written: str, path: Path, line: int) -> str:
         return written
     found = [finder.names[position] for position in finder.find(written)]
     if len(found) > 1:
-        raise RecipeError(f"{path}, line {line}: {written} fits {some(found, 3)}. Move the list beside one set only.")
+        raise RecipeError(f"{path}, line {line}: {written} fits {some(found, 3)}. Write the paths in full.")
     if not found:
         raise RecipeError(f"{path}, line {line}: there is no image {written} under {path.parent}.")
     return found[0]

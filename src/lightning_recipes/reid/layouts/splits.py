@@ -12,50 +12,38 @@ from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.formats.datasets import Datasets
-from lightning_recipes.data.formats.source import Columns
-from lightning_recipes.data.labels.doubts import Labelling
-from lightning_recipes.data.labels.tables import TABLE_SUFFIXES
+from lightning_recipes.data.labels.sheets import TABLE_SUFFIXES
 from lightning_recipes.data.scanning import digest
 from lightning_recipes.data.splits.dealing import linked
 from lightning_recipes.data.splits.holdout import Masks, choose, cut_groups
 from lightning_recipes.data.splits.reader import Splits
+from lightning_recipes.data.table import SampleTable, Sets
 from lightning_recipes.reid.config import ReidDataConfig
+from lightning_recipes.reid.layouts.folders import DISTRACTOR, IdentityWalker, is_distractor
 from lightning_recipes.reid.layouts.pairs import ListedPairs, is_pair_list, read_pairs
-from lightning_recipes.reid.layouts.parts import DISTRACTOR, IdentityImages, find_parts
 from lightning_recipes.reid.layouts.pickled_pairs import holds_pickled_images
 
 
-class ReidSplits(Splits[IdentityImages]):
+class ReidSplits(Splits):
     val_share, unit = 0.1, "identities"
+    walker_type = IdentityWalker
     file_suffixes = (*TABLE_SUFFIXES, ".bin")
     config: ReidDataConfig
 
-    def find(self, root: Path | Datasets, key: str, findings: Findings) -> dict[str, Callable[[], IdentityImages]]:
+    def find(self, root: Path | Datasets, key: str, findings: Findings) -> Sets:
         """A query and a gallery are the test set, and the validation set too unless identities are to be held out."""
         if isinstance(root, Path) and is_pair_list(root):
             return dict.fromkeys(("val", "test"), cache(partial(read_pairs, root)))
-        parts = find_parts(
-            root, key, findings.errors.append, Columns(self.config.image_column, self.config.label_column)
-        )
-        if self.config.leave_out:
-            parts = {part: cache(partial(self._kept, part, read)) for part, read in parts.items()}
+        parts = IdentityWalker(self.config, findings, key).find(root)
         if "query" in parts:
             queries, gallery = parts.pop("query"), parts.pop("gallery")
 
-            def benchmark() -> IdentityImages:
+            def benchmark() -> SampleTable:
                 return replace(gallery(), queries=queries())
 
             holds_out = key == "data.root" and "train" in parts and self._holds_out_val(parts["train"])
             parts = dict.fromkeys(["test"] if holds_out else ["val", "test"], benchmark) | parts
         return parts
-
-    def _kept(self, part: str, read: Callable[[], IdentityImages]) -> IdentityImages:
-        if part == "train":
-            self.check_left_out(self.config.leave_out, read().identities)
-        return read().without(self.config.leave_out)
-
-    def labelling(self, found: IdentityImages) -> Labelling | None:
-        return None if isinstance(found, ListedPairs) else found.labelling()
 
     @cached_property
     def _own_lists(self) -> list[Path]:
@@ -71,14 +59,17 @@ class ReidSplits(Splits[IdentityImages]):
     def _has(self, split: str) -> bool:
         return super()._has(split) or (split == "val" and bool(self._own_lists))
 
-    def _given(self, split: str, findings: Findings | None = None) -> dict[str, IdentityImages]:
+    def _given(self, split: str, findings: Findings | None = None) -> dict[str, SampleTable]:
         if split == "val" and self._own_lists:
             return {f"val/{path.stem}": read_pairs(path) for path in self._own_lists}
         return super()._given(split, findings)
 
-    def _read_groups(self, name: str, found: IdentityImages) -> None:
-        if not isinstance(found, ListedPairs):
-            super()._read_groups(name, found)
+    def _with_groups(self, name: str, found: SampleTable) -> SampleTable:
+        return found if isinstance(found, ListedPairs) else super()._with_groups(name, found)
+
+    def readable(self, name: str, found: SampleTable) -> SampleTable:
+        """A list of pairs is scored whole, or its folds would not be the published ones."""
+        return found if isinstance(found, ListedPairs) else super().readable(name, found)
 
     def validates_on_benchmark(self) -> bool:
         """Whether the data's own queries and gallery, which are its test set, are the validation set too."""
@@ -86,38 +77,35 @@ class ReidSplits(Splits[IdentityImages]):
             return self.config.val_root in (self.config.root, self.config.test_root)
         return "test" in self._readers and self._readers["test"] is self._readers.get("val")
 
-    def _holds_out_val(self, train: Callable[[], IdentityImages]) -> bool:
+    def _holds_out_val(self, train: Callable[[], SampleTable]) -> bool:
         """A saved run does so on its own data only."""
         asked = bool(self.config.val_fraction or self.fold)
         if not (self.saved and asked):
             return asked
         return "val" in self.saved.recall(train().images, self.names(train()), self.config.root)
 
-    def names(self, found: IdentityImages) -> np.ndarray:
-        return _hashes(found.identities)[found.labels]
+    def names(self, found: SampleTable) -> np.ndarray:
+        return _hashes(found.classes)[found.labels]
 
-    def strata(self, found: IdentityImages) -> np.ndarray:
-        return found.labels
-
-    def leaks(self, found: IdentityImages, held: np.ndarray) -> Iterator[str]:
+    def leaks(self, found: SampleTable, held: np.ndarray) -> Iterator[str]:
         """None are sought: an identity is the group that shots, clips and folders belong to."""
         return iter(())
 
-    def cut(self, found: IdentityImages, shares: dict[str, float], groups: np.ndarray | None) -> Masks:
+    def cut(self, found: SampleTable, shares: dict[str, float], groups: np.ndarray | None) -> Masks:
         """Identities that have a group in common are held out together."""
-        fold, seed, total = self.fold, self.config.split_seed, len(found.identities)
+        fold, seed, total = self.fold, self.config.split_seed, len(found.classes)
         usable = self._matchable(found, needed=2 * len(shares))
         counts, room = {}, min(len(usable), total - 2) - 2 * len(shares)
         for split, share in shares.items():
             # Each split takes 2 identities, and more while there is room.
             more = min(room, max(0, min(self.config.max_held_out, round(share * total)) - 2))
             counts[split], room = np.array([2 + more]), room - more
-        units, alike = _hashes(found.identities), np.zeros(len(usable), np.int64)
+        units, alike = _hashes(found.classes), np.zeros(len(usable), np.int64)
         if groups is None:
             chosen = choose(units[usable], counts, seed)
             chosen = fold.take(chosen, units[usable], alike, seed, "identities") if fold else chosen
         else:
-            people = ~found.is_distractor()
+            people = ~is_distractor(found)
             units[found.labels[people]] = linked(units[found.labels[people]], groups[people])
             chosen = cut_groups(units[usable], alike, {s: n[0] / len(usable) for s, n in counts.items()}, seed, fold)
         taken = {split: np.isin(units, units[usable[mask]]) for split, mask in chosen.items()}
@@ -132,30 +120,30 @@ class ReidSplits(Splits[IdentityImages]):
             say(f"Note     {held}; each image queries the others.")
         return {split: mask[found.labels] for split, mask in taken.items()}
 
-    def _matchable(self, found: IdentityImages, needed: int) -> np.ndarray:
+    def _matchable(self, found: SampleTable, needed: int) -> np.ndarray:
         """The labels of the identities whose images can find one another."""
         views = found.cameras if self.config.cameras and found.cameras is not None else np.arange(len(found.labels))
         # Whichever view an identity keeps here, it has a match if another of its images differs from that.
-        one_view = np.zeros(len(found.identities), np.int64)
+        one_view = np.zeros(len(found.classes), np.int64)
         one_view[found.labels] = views
-        usable = np.unique(found.labels[(views != one_view[found.labels]) & ~found.is_distractor()])
-        if needed > min(len(usable), len(found.identities) - 2):
+        usable = np.unique(found.labels[(views != one_view[found.labels]) & ~is_distractor(found)])
+        if needed > min(len(usable), len(found.classes) - 2):
             how = "two cameras (data.cameras=false asks for two images)" if views is found.cameras else "two images"
             raise RecipeError(
-                f"{found.images.folder} has {len(found.identities):,} identities, {len(usable):,} of them with at "
+                f"{found.images.folder} has {len(found.classes):,} identities, {len(usable):,} of them with at "
                 f"least {how}. Holding some out takes {needed} of those, and 2 more to train on. Add data, name "
                 "data.val_root, or train without scores with trainer.limit_val_batches=0."
             )
         return usable
 
-    def train_set(self, validates: bool) -> IdentityImages:
+    def train_set(self, validates: bool) -> SampleTable:
         found = super().train_set(validates)
-        if DISTRACTOR in found.identities:
+        if DISTRACTOR in found.classes:
             say("Note     Identity 0000 marks distractors, so its images are not trained on.")
-            found = found.subset(~found.is_distractor())
-        if len(found.identities) < 2:
+            found = found.subset(~is_distractor(found))
+        if len(found.classes) < 2:
             raise RecipeError(
-                f"{found.images.folder} leaves {len(found.identities)} identity to train on, and it takes at least 2. "
+                f"{found.images.folder} leaves {len(found.classes)} identity to train on, and it takes at least 2. "
                 "Is data.root the folder that holds one folder per identity?"
             )
         return found
