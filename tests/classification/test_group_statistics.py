@@ -18,7 +18,7 @@ def interval(hits, groups=None):
 @pytest.mark.parametrize(("count", "spread"), [(8, 0.5), (20, 0.5), (20, 5), (20, 500)])
 def test_the_interval_covers_the_truth_however_alike_a_groups_images_are(count, spread):
     generator, covered = np.random.default_rng(0), []
-    for _ in range(200):
+    for _ in range(300):
         groups = np.repeat(np.arange(count), generator.integers(1, 13, count))
         hits = generator.random(len(groups)) < generator.beta(0.8 * spread, 0.2 * spread, count)[groups]
         covered.append([low <= 0.8 <= high for low, high in (interval(hits, groups), interval(hits))])
