@@ -8,7 +8,7 @@ from textwrap import fill
 from typing import Any, NamedTuple, NoReturn
 
 import lightning_recipes
-from lightning_recipes.base.console import sturdy_streams
+from lightning_recipes.base.console import safe_streams
 from lightning_recipes.base.errors import Interrupted, RecipeError, nearest
 from lightning_recipes.base.memory import keep_freed_memory
 
@@ -275,7 +275,7 @@ def _flags(name: str, arguments: list[str]) -> tuple[argparse.Namespace, list[st
 
 def _values(name: str, flags: argparse.Namespace, words: list[str]) -> dict[str, Any]:
     from lightning_recipes.config.choices import search_places
-    from lightning_recipes.config.overrides import Typed, as_mapping
+    from lightning_recipes.config.overrides import RawOverride, as_mapping
 
     # Only `report` takes bare paths, and a path may hold an equals sign.
     runs = [word for word in words if name == "report" and not word.startswith(("output=", "trust=", "overwrite="))]
@@ -287,7 +287,7 @@ def _values(name: str, flags: argparse.Namespace, words: list[str]) -> dict[str,
     if flags.config_name:
         values["hydra.job.config_name"] = flags.config_name
     if getattr(flags, "multirun", False):
-        values["hydra.mode"] = Typed("MULTIRUN")
+        values["hydra.mode"] = RawOverride("MULTIRUN")
     return values
 
 
@@ -331,7 +331,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    with sturdy_streams():
+    with safe_streams():
         return _status(list(sys.argv[1:] if arguments is None else arguments))
 
 

@@ -9,7 +9,7 @@ from support.tasks import CASES, own_trainer
 @on_each(2)
 def test_the_head_asks_for_batch_sizes_only_where_they_may_differ(tmp_path):
     [case] = [case for case in CASES if case.name == "reid"]
-    root = ranks.once(lambda: write_market(tmp_path / "market", identities=3))
+    root = ranks.run_on_rank_zero(lambda: write_market(tmp_path / "market", identities=3))
     for data, messages in ((case.data(root), 0), (case.loader(), 2)):
         with mock.patch.object(ranks, "gather_counts", wraps=ranks.gather_counts) as asked:
             own_trainer(max_steps=1, limit_val_batches=0).fit(case.module(loss={"triplet_weight": 1}), data)

@@ -30,7 +30,7 @@ class Overflow(pl.Callback):
 
 @on_each(1, 2, 3)
 def test_all_ranks_skip_together_and_keep_one_loss_scale(tmp_path):
-    root = ranks.once(lambda: write_market(tmp_path / "data"))
+    root = ranks.run_on_rank_zero(lambda: write_market(tmp_path / "data"))
     # With clipping the optimizer is the plain one, and without it the fused one.
     for rate, clip in ((1, None), (1, 1.0), (0.3, None), (0.3, 1.0)):
         overflow, scaler = Overflow(), torch.amp.GradScaler("cpu", init_scale=16)

@@ -64,7 +64,7 @@ def own_fit(root, head=None, ckpt_path=None, plugins=(), **arguments):
 
 def resumed_head(stopped, copy):
     """The head with which a copy of a stopped run starts again."""
-    ranks.once(lambda: shutil.copytree(stopped, copy))
+    ranks.run_on_rank_zero(lambda: shutil.copytree(stopped, copy))
     train(resume=copy, overrides=CARRY_ON)
     return Snapshot.first
 

@@ -41,6 +41,6 @@ def resume_past_damaged_files(root):
     for harm in (flip, zero_the_last_ranks_shard):
         with pytest.raises(Interrupted):
             train("demo_reid", keys | stop_at(3) | {"run_dir": harm.__name__})
-        ranks.once(partial(harm, Path(harm.__name__, "checkpoints")))
+        ranks.run_on_rank_zero(partial(harm, Path(harm.__name__, "checkpoints")))
         runs.append(train(resume=harm.__name__, overrides=CARRY_ON))
     return runs

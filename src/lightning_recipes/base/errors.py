@@ -35,7 +35,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
-def some(items: Sequence[object], limit: int = 5) -> str:
+def format_truncated(items: Sequence[object], limit: int = 5) -> str:
     """The first few items of a list that may be too long for a message."""
     shown = ", ".join(map(str, items[:limit]))
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"

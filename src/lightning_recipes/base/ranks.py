@@ -74,7 +74,7 @@ def any_rank(*flags: bool) -> list[bool]:
     return votes.bool().tolist()
 
 
-def once(work: Callable[[], T]) -> T:
+def run_on_rank_zero(work: Callable[[], T]) -> T:
     """Do the work on rank 0 alone. Every rank gets its result, or its `RecipeError`."""
     if world_size() == 1:
         return work()

@@ -130,7 +130,7 @@ class TeacherConfig(ModelConfig, DistillationConfig):
     """A file with the weights of `name` or `_target_`, in place of published ones."""
 
     @classmethod
-    def yield_to(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    def keys_kept_on_override(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
         if all(layer.get(key) in (None, base.get(key)) for key in ("name", "_target_", "checkpoint")):
             return base
         return {key: value for key, value in base.items() if key in DistillationConfig.model_fields}

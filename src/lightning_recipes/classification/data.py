@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from lightning_recipes.base.console import say
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.augment.loader import ReplayLoader
 from lightning_recipes.classification.augment.transforms import distorts, repeated
 from lightning_recipes.classification.config import AugmentConfig, ClassificationDataConfig
@@ -186,7 +186,7 @@ def _extended(old: Sequence[str], found: Sequence[str]) -> list[str]:
     known = set(old)
     if not (new := [name for name in found if name not in known]) or len(new) == len(found):
         return list(old)
-    say(f"Note     The head keeps its {len(old):,} classes, and gains {some(new)}.")
+    say(f"Note     The head keeps its {len(old):,} classes, and gains {format_truncated(new)}.")
     return [*old, *new]
 
 

@@ -70,7 +70,9 @@ class FrozenModule(ClassificationModule):
         computed = sum(ranks.gather(self.cache.computed))
         say(f"Features {computed:,} computed, {len(labels) - computed:,} from the cache")
         if not internals.next_step(self.trainer):
-            set_head(self.head, *ranks.once(lambda: self._fitted(data.config.balance, data.groups.get("train"))))
+            set_head(
+                self.head, *ranks.run_on_rank_zero(lambda: self._fitted(data.config.balance, data.groups.get("train")))
+            )
 
     def _training_features(self, data: ClassificationDataModule) -> list[tuple[Tensor, Tensor, Tensor]]:
         assert data.train_set is not None

@@ -15,7 +15,7 @@ from torchmetrics import MeanMetric, Metric
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_recipes.base.console import text_table
-from lightning_recipes.base.errors import some
+from lightning_recipes.base.errors import format_truncated
 from lightning_recipes.classification.confidence.outcomes import ranked_logits
 from lightning_recipes.core.scoring.metrics import exact
 from lightning_recipes.core.scoring.records import Records
@@ -159,7 +159,9 @@ def details(records: Records, classes: Sequence[str] | None) -> dict[str, Any]:
         weakest_table(rows, "class"),
     ]
     if confusions:
-        notes.append("Confused most: " + some([f"{label} as {guess} ({n})" for label, guess, n in confusions]))
+        notes.append(
+            "Confused most: " + format_truncated([f"{label} as {guess} ({n})" for label, guess, n in confusions])
+        )
     return {
         "top1_interval": [low, high],
         "per_class": rows,

@@ -47,7 +47,9 @@ class ProbeStart(pl.Callback):
         with torch.no_grad():
             given = functional.linear(features, head.weight.cpu(), None if head.bias is None else head.bias.cpu())
         outputs, has_bias = head.out_features - kept, head.bias is not None
-        weight, bias = ranks.once(lambda: fit_linear(features, labels, outputs, has_bias, given=given[:, :kept]))
+        weight, bias = ranks.run_on_rank_zero(
+            lambda: fit_linear(features, labels, outputs, has_bias, given=given[:, :kept])
+        )
         set_head(head, weight, bias)
         if average := getattr(module, "ema", None):
             average.set(module.network)

@@ -10,7 +10,7 @@ from scipy import sparse
 from torch import Tensor
 
 from lightning_recipes.base.console import say
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.augment.transforms import crop_and_flip, crop_size, distort
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.data.images import ImageSource, for_scoring, read_input
@@ -84,12 +84,15 @@ def class_positions(found: SampleTable, classes: Sequence[str]) -> Any:
     """Returns each image's label as one of the network's outputs. Tags give a sparse N×C array of zeros and ones."""
     positions = {label: position for position, label in enumerate(classes)}
     if found.numbered and not any(map(str.isdecimal, classes)) and max(map(int, found.classes)) < len(classes):
-        say(f"Note     The labels of {found.images.folder} are read as positions from 0 in {some(classes, 3)}.")
+        say(
+            f"Note     The labels of {found.images.folder} are read as positions from 0 in "
+            f"{format_truncated(classes, 3)}."
+        )
         positions = {label: int(label) for label in found.classes}
     if unknown := [label for label in found.in_order() if label not in positions]:
         raise UnknownClasses(
-            f"{found.images.folder} has classes that the network is not trained on: {some(unknown)}. "
-            f"Classes match by name, and those are {some(classes)}."
+            f"{found.images.folder} has classes that the network is not trained on: {format_truncated(unknown)}. "
+            f"Classes match by name, and those are {format_truncated(classes)}."
         )
     if not found.multi_label:
         return found.positions_in(positions)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.imagenet import IMAGENET_CLASSES, as_synsets, synsets
 from lightning_recipes.networks.architecture import Architecture
 from lightning_recipes.networks.heads import ClassNames
@@ -68,7 +68,9 @@ class StartingHead:
             fix = "Label the data by ImageNet synset, such as n01440764, or train on it first."
         elif self.is_named:
             lacking = sorted(set(classes) - set(self.names))
-            fix = f"It has {some(self.names)}, and not {some(lacking)}. Train on the data first."
+            fix = (
+                f"It has {format_truncated(self.names)}, and not {format_truncated(lacking)}. Train on the data first."
+            )
         else:
             fix = "Train on the data first."
         return RecipeError(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from lightning_recipes.base.console import say
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.config import DIRECTIONS, TAG_DIRECTIONS, ClassificationConfig, ClassifierOptions
 from lightning_recipes.classification.facts import ClassificationFacts, spec_for
 from lightning_recipes.classification.networks import NETWORKS, all_logits, teacher_architecture
@@ -93,7 +93,10 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
             return super().initial_network(spec, facts)
         network = self._network_for(weights, spec, facts)
         if new := self._head_to_replace(network, weights, spec, facts):
-            say(f"Head     {some(new)} is new, since {weights.path.name} has no head for the data's classes.")
+            say(
+                f"Head     {format_truncated(new)} is new, "
+                f"since {weights.path.name} has no head for the data's classes."
+            )
             load_weights(network, weights, new)
         else:
             self.load_initial_weights(network, weights)
@@ -217,7 +220,10 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         data.use_classes(whole.stated_classes if fits_list else whole.classes)
         if len(data.classes) in head.sizes:
             order = "the order that the data states" if whole.stated_classes else "the order of their names or numbers"
-            say(f"Head     The outputs of {head.source} are taken for the classes in {order}: {some(data.classes)}.")
+            say(
+                f"Head     The outputs of {head.source} are taken for the classes in {order}: "
+                f"{format_truncated(data.classes)}."
+            )
 
     def _check_kind(self, facts: ClassificationFacts) -> None:
         if facts.multi_label != self.config.data.multi_label:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.config import DistillationConfig, TeacherConfig
 from lightning_recipes.classification.feature_cache import digest
 from lightning_recipes.classification.imagenet import synsets
@@ -150,7 +150,7 @@ def _require_same(known: Sequence[str], classes: Sequence[str], source: str) -> 
         "Only the teacher has": sorted(set(known) - set(classes)),
         "Only the student has": sorted(set(classes) - set(known)),
     }
-    found = " ".join(f"{who} {some(names)}." for who, names in differences.items() if names)
+    found = " ".join(f"{who} {format_truncated(names)}." for who, names in differences.items() if names)
     if list(known) == list(synsets()) and set(classes) <= set(known):
         fix = "Give the student all of ImageNet's outputs with data.num_classes=1000."
     else:

@@ -23,7 +23,7 @@ from lightning_recipes.config.overrides import Overrides, as_mapping
 from lightning_recipes.data.formats.finding import is_pattern
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.engine.distributed.hardware import choose_hardware
-from lightning_recipes.engine.failures import explained
+from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.opening import Model, ModelPath, find_source
 from lightning_recipes.reporting.audit import write_audit_page
 from lightning_recipes.reporting.rendering import is_page
@@ -66,7 +66,7 @@ def audit(
 
     data, device = read_pooled(config.data), choose_hardware(config.trainer).first_device
     # Building a network draws random weights, which must not move the caller's generator.
-    with torch.random.fork_rng(devices=[]), explained():
+    with torch.random.fork_rng(devices=[]), translate_errors():
         model = Model(source)
         describer = Describer(_network(model, data), model.spec, config.model.args, device)
         size = config.data.batch_size

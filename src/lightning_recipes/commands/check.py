@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from lightning_recipes.base.console import say, text_table, warn
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.outputs import note_written, prepare_outputs, was_written
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.text import write_csv
@@ -159,7 +159,9 @@ def _duplicates(sets: Mapping[str, ImageList], hashes: np.ndarray, signatures: n
         for index in indices:
             places[names[homes[index]]].append(images.where(index))
         kind = "" if len(set(hashes[indices])) == 1 else ", resized or re-encoded"
-        yield f"Duplicate across splits{kind}: " + " = ".join(f"{some(at)} ({name})" for name, at in places.items())
+        yield f"Duplicate across splits{kind}: " + " = ".join(
+            f"{format_truncated(at)} ({name})" for name, at in places.items()
+        )
 
 
 def _balance_table(balance: Mapping[str, Mapping[str, int]]) -> str:

@@ -14,7 +14,7 @@ from lightning_recipes.config.overrides import Overrides, as_mapping
 from lightning_recipes.core.task import full_name
 from lightning_recipes.engine.distributed.hardware import Hardware, choose_hardware
 from lightning_recipes.engine.distributed.launch import on_every_rank
-from lightning_recipes.engine.failures import explained
+from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.opening import Model, ModelPath, Source, find_source
 from lightning_recipes.engine.process import quiet_lightning
 from lightning_recipes.engine.run_folder.result import Result, versions
@@ -57,7 +57,7 @@ def evaluate(
         for note in details.get("notes", ()):
             say(note)
     if output is not None:
-        ranks.once(lambda: result.write(absolute(output)))
+        ranks.run_on_rank_zero(lambda: result.write(absolute(output)))
     return result
 
 
@@ -66,10 +66,10 @@ def _holds_scores(path: Path) -> bool:
 
 
 def _evaluate(source: Source, hardware: Hardware, split: str) -> Result:
-    with quiet_lightning(), explained():
+    with quiet_lightning(), translate_errors():
         model = Model(source)
         task, config = model.task, model.task.config
-        data = ranks.once(lambda: task.data(model.spec, [split], model.facts))
+        data = ranks.run_on_rank_zero(lambda: task.data(model.spec, [split], model.facts))
         facts = model.facts or data.facts
         module = task.module(model.network(facts), model.spec, facts, training=False)
         say(f"Scoring {source.file or config.init_from or config.model.name} on {data.summary()}")

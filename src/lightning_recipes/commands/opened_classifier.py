@@ -21,7 +21,7 @@ from lightning_recipes.classification.networks import all_logits
 from lightning_recipes.classification.task import Classification
 from lightning_recipes.data.sampling import limited
 from lightning_recipes.engine.distributed.hardware import choose_hardware
-from lightning_recipes.engine.failures import explained
+from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.opened_model import OpenedModel
 from lightning_recipes.engine.opening import Source
 from lightning_recipes.int8 import arithmetic, calibration, layers
@@ -70,7 +70,7 @@ class OpenedClassifier(OpenedModel):
         _, channels, *sides = self.spec.example().shape
         most = min(count * self.data.score_batch_size(), len(self.data.scored_sets["val"][0]))
         pixels, labels, filled = _pixel_store((most, *sides, channels)).permute(0, 3, 1, 2), [], 0
-        with explained():
+        with translate_errors():
             for batch in _shown(islice(loader, count), "Decoding", count):
                 pixels[filled : filled + len(batch["label"])] = batch["image"]
                 labels.append(batch["label"].to("cpu", copy=True))

@@ -19,7 +19,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from lightning_recipes.base.atomic import atomic_dir
 from lightning_recipes.base.console import format_size, progress, say, warn
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.targets import accepts
 from lightning_recipes.base.workers import usable_cores
@@ -32,7 +32,7 @@ from lightning_recipes.data.images import read_image
 from lightning_recipes.data.loading import in_workers
 from lightning_recipes.data.survey import SAMPLED, conversion_losses
 from lightning_recipes.data.table import SampleTable
-from lightning_recipes.engine.failures import explained
+from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.process import quiet_lightning
 from lightning_recipes.schema.data import GroupBy, LowAndHigh, TagKeys
 from lightning_recipes.schema.section import checked
@@ -84,7 +84,7 @@ def pack(
         raise RecipeError(f"output={target} exists already, and holds the input. Name a new or empty folder.")
     if "quality" in options.model_fields_set and (options.decoded or not options.max_side):
         warn("quality has no effect: it is for the JPEGs that max_side shrinks, unless they are stored decoded.")
-    with explained(), _drafting(target, overwrite) as draft:
+    with translate_errors(), _drafting(target, overwrite) as draft:
         task, sets = _read(root, options)
         sets = _with_one_class_list(sets)
         size = sum(_estimate(found, options) for found in sets.values())
@@ -218,7 +218,7 @@ def _write_set(folder: Path, found: SampleTable, options: PackOptions) -> None:
     if not kept:
         raise RecipeError(f"No {folder.name} image can be read. {problems[0]}")
     if problems:
-        warn(f"Left out {len(problems):,} {folder.name} image(s). {some(problems, 3)}")
+        warn(f"Left out {len(problems):,} {folder.name} image(s). {format_truncated(problems, 3)}")
         found = replace(found.take(np.array(kept)), classes=found.classes, labels=found.labels[kept])
     write_manifest(
         folder, found, options.model_dump(include={"max_side", "decoded", "quality", "pixel_range"}), checksums

@@ -23,7 +23,7 @@ from lightning_recipes.data.scanning import decode_all
 from lightning_recipes.data.survey import warn_of_conversion
 from lightning_recipes.data.table import ReadOptions
 from lightning_recipes.engine.distributed.hardware import choose_hardware
-from lightning_recipes.engine.failures import explained
+from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.opening import Model, ModelPath, Source, find_source
 from lightning_recipes.schema.data import DataConfig
 from lightning_recipes.schema.recipe import PredictOptions
@@ -104,7 +104,7 @@ def predict(
     later_batches = (len(files) - 1) // (size if predictor.spec.size else 1)
     predictor.workers = min(loader_workers(data.workers, device.type), later_batches)
     warn_of_conversion(files, predictor.spec.pixel_range)
-    with explained():
+    with translate_errors():
         _write(predictor, files, target, chosen, job)
     if job.problems:
         warn(f"Left out {len(job.problems):,} image(s) that cannot be read:\n" + "\n".join(job.problems.values()))

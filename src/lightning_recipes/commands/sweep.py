@@ -21,7 +21,7 @@ from lightning_recipes.commands.train import train
 from lightning_recipes.config.choices import quoted
 from lightning_recipes.config.composer import Composer, borrowing_hydra
 from lightning_recipes.config.interpolation import escaped, resolved
-from lightning_recipes.config.overrides import DELETED, Typed, as_mapping, literal
+from lightning_recipes.config.overrides import DELETED, RawOverride, as_mapping, literal
 from lightning_recipes.config.recipes import given_settings
 from lightning_recipes.config.resuming import is_resumable
 from lightning_recipes.config.sweeping import WHERE_FILES_ARE, SweepLoader, as_typed, is_swept, plan, tuner_settings
@@ -31,11 +31,11 @@ from lightning_recipes.reporting.ranking import JOB_FILE
 
 # Hydra enumerates and launches the jobs. Their folders and logs are ours.
 _HYDRA_SETTINGS = {
-    "hydra/job_logging": Typed("none"),
-    "hydra/hydra_logging": Typed("none"),
+    "hydra/job_logging": RawOverride("none"),
+    "hydra/hydra_logging": RawOverride("none"),
     "hydra.output_subdir": None,
     "hydra.job.chdir": False,
-    "hydra.mode": Typed("MULTIRUN"),
+    "hydra.mode": RawOverride("MULTIRUN"),
 }
 
 

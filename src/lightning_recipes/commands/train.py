@@ -18,7 +18,7 @@ from lightning_recipes.core.pictures import Picture
 from lightning_recipes.data.sampling import per_device_batch
 from lightning_recipes.engine.distributed.hardware import Hardware, choose_hardware
 from lightning_recipes.engine.distributed.launch import on_every_rank
-from lightning_recipes.engine.failures import explained
+from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.job import Job
 from lightning_recipes.engine.opening import require_trusted_network
 from lightning_recipes.engine.parts import part_classes
@@ -66,7 +66,7 @@ def _check(config: RecipeConfig, hardware: Hardware) -> None:
 
 def _run(config: RecipeConfig, hardware: Hardware) -> Run:
     opening: list[str] = []
-    with quiet_lightning(), explained(), ExitStack() as held:
+    with quiet_lightning(), translate_errors(), ExitStack() as held:
         with transcript(opening):
             job = Job(config, hardware, held)
             if job.is_over():

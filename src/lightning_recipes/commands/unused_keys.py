@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from lightning_recipes.base.console import warn
-from lightning_recipes.base.errors import some
+from lightning_recipes.base.errors import format_truncated
 from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.section import fields
 from lightning_recipes.schema.tasks import own_tasks
@@ -77,7 +77,7 @@ def warn_of_idle(given: Mapping[str, Any], config: RecipeConfig) -> None:
             warn(f"{key} has no effect {_NEEDS[key][0]}.")
     is_fitted = getattr(getattr(config, "head", None), "fit", False)
     if is_fitted and (idle := [key for key in given if key.startswith("augment.")]):
-        warn(f"{some(idle, 10)} {'has' if len(idle) == 1 else 'have'} no effect with head.fit=true.")
+        warn(f"{format_truncated(idle, 10)} {'has' if len(idle) == 1 else 'have'} no effect with head.fit=true.")
 
 
 def warn_of_unused(command: str, given: Mapping[str, Any], config: RecipeConfig, from_checkpoint: bool) -> None:
@@ -92,7 +92,7 @@ def warn_of_unused(command: str, given: Mapping[str, Any], config: RecipeConfig,
     known = fields(type(config)) if config.task in own_tasks() else _TRAINING
     unused = [key for key in given if key.partition(".")[0] in known and not _is_used(key, rules)]
     if unused:
-        warn(f"{some(unused, 10)} {'has' if len(unused) == 1 else 'have'} no effect on {command}.")
+        warn(f"{format_truncated(unused, 10)} {'has' if len(unused) == 1 else 'have'} no effect on {command}.")
     devices = config.trainer.devices
     several = len(devices) > 1 if isinstance(devices, list) else devices not in (1, "auto")
     if command != "evaluate" and "trainer.devices" in given and "trainer.devices" not in unused and several:

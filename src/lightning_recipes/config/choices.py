@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.config.files import list_groups
-from lightning_recipes.config.overrides import DELETED, Typed, by_grammar, literal, parsed_by_hydra
+from lightning_recipes.config.overrides import DELETED, RawOverride, by_grammar, literal, parsed_by_hydra
 
 # Groups that are no section of a config too.
 _NO_SECTION = ("machine", "debug")
@@ -31,7 +31,7 @@ def is_choice(key: str, value: Any) -> bool:
 
 def choice_names(value: Any) -> Any:
     """A name, a path or a list of names. None takes the group away."""
-    if isinstance(value, Typed) and value.startswith(("[", "{")):
+    if isinstance(value, RawOverride) and value.startswith(("[", "{")):
         return by_grammar("the group", value)
     return None if value is DELETED else list(value) if isinstance(value, tuple) else literal(value)
 
@@ -44,8 +44,8 @@ def needs_hydra(values: Mapping[str, Any]) -> bool:
 def search_places(values: Mapping[str, Any]) -> list[Path | str]:
     """What `hydra.searchpath` adds: folders, and `pkg://` addresses."""
     given = values.get("hydra.searchpath") or []
-    if isinstance(given, Typed) and given.startswith("["):
-        given = [Typed(item.strip()).unquoted() for item in given[1:-1].split(",") if item.strip()]
+    if isinstance(given, RawOverride) and given.startswith("["):
+        given = [RawOverride(item.strip()).unquoted() for item in given[1:-1].split(",") if item.strip()]
     places = [
         os.fspath(place).removeprefix("file://") for place in (given if isinstance(given, list | tuple) else [given])
     ]
@@ -54,7 +54,7 @@ def search_places(values: Mapping[str, Any]) -> list[Path | str]:
 
 def as_hydra_text(value: Any) -> str:
     """A value in Hydra's grammar. Typed text that the grammar refuses, such as a path with an accent, is quoted."""
-    if isinstance(value, Typed) and parsed_by_hydra(value):
+    if isinstance(value, RawOverride) and parsed_by_hydra(value):
         return value
     if isinstance(value, list | tuple):
         return f"[{','.join(map(as_hydra_text, value))}]"

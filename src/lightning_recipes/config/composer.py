@@ -25,11 +25,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_recipes.base.console import warn
-from lightning_recipes.base.errors import RecipeError, first_line, nearest, some
+from lightning_recipes.base.errors import RecipeError, first_line, format_truncated, nearest
 from lightning_recipes.base.targets import search_in
 from lightning_recipes.config.choices import as_hydra_text, choice_names, is_choice, is_hydra_setting, search_places
 from lightning_recipes.config.files import SUFFIXES, list_groups, shipped, yaml_file
-from lightning_recipes.config.overrides import DELETED, Typed, by_grammar, literal, nest
+from lightning_recipes.config.overrides import DELETED, RawOverride, by_grammar, literal, nest
 from lightning_recipes.config.source import FolderSource, option_for, readable
 
 ROOT = "train"
@@ -140,7 +140,7 @@ class Composer:
         if (names := choice_names(value)) is None:
             return f"~{key}"
         group = key.partition("@")[0]
-        if isinstance(value, Typed) and not yaml_file(value.unquoted()):
+        if isinstance(value, RawOverride) and not yaml_file(value.unquoted()):
             by_grammar(key, value)  # It refuses several values outside a sweep.
         options = [f"'{self._option(group, name)}'" for name in (names if isinstance(names, list) else [names])]
         return f"{key}=[{','.join(options)}]" if isinstance(names, list) else f"{key}={options[0]}"
@@ -225,7 +225,7 @@ def _search_path(values: Mapping[str, Any]) -> Any:
 def _warn_of_hidden_files(folder: Path) -> None:
     ours = {"train.yaml", *(f"{group}/{name}.yaml" for group, names in list_groups().items() for name in names)}
     if folder.resolve() != shipped("conf").resolve() and (hidden := sorted(n for n in ours if (folder / n).is_file())):
-        warn(f"In {folder}, our files of the same name are taken in place of {some(hidden)}. Rename yours.")
+        warn(f"In {folder}, our files of the same name are taken in place of {format_truncated(hidden)}. Rename yours.")
 
 
 def _without_replaced(

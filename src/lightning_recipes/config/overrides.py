@@ -15,7 +15,7 @@ DELETED = object()
 """The value of `~key`, which goes back to its default."""
 
 
-class Typed(str):
+class RawOverride(str):
     """A value as it was typed. Whether it is parsed depends on its key, since a path never is."""
 
     def unquoted(self) -> str:
@@ -60,13 +60,13 @@ def as_mapping(overrides: Overrides) -> dict[str, Any]:
         # Hydra's + is accepted and not needed: the schema decides which keys exist.
         key = key.lstrip("+")
         values.pop(key, None)
-        values[key] = Typed(value)
+        values[key] = RawOverride(value)
     return values
 
 
 def literal(value: Any) -> Any:
     """A name or a path, never parsed."""
-    if isinstance(value, Typed):
+    if isinstance(value, RawOverride):
         return None if value == "null" else value.unquoted()
     return value
 
@@ -77,7 +77,7 @@ def parse(values: Mapping[str, Any], schema: type[Section]) -> dict[str, Any]:
     parsed = {}
     for key, value in values.items():
         wants_path = is_marked(known.get(key) or known.get(key.rpartition(".")[0]), IS_PATH)
-        if isinstance(value, Typed):
+        if isinstance(value, RawOverride):
             value = literal(value) if wants_path and not value.startswith("{") else by_grammar(key, value)
         parsed[key] = _plain(value)
     return parsed
@@ -94,12 +94,12 @@ def parsed_by_hydra(text: str) -> Any:
         return None
 
 
-def by_grammar(key: str, text: Typed) -> Any:
+def by_grammar(key: str, text: RawOverride) -> Any:
     if (override := parsed_by_hydra(text)) is None:
         if text.startswith("{") and text.endswith("}") and "{" not in text[1:]:
             # A mapping to paths, which hold characters that the grammar refuses.
             pairs = (item.partition(":") for item in text[1:-1].split(","))
-            return {name.strip(): Typed(path.strip()).unquoted() for name, _, path in pairs}
+            return {name.strip(): RawOverride(path.strip()).unquoted() for name, _, path in pairs}
         return text.unquoted()
     if override.is_sweep_override():
         raise RecipeError(

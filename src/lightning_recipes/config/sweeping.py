@@ -12,7 +12,7 @@ from lightning_recipes.config.choices import is_hydra_setting, quoted
 from lightning_recipes.config.compose import load_recipe
 from lightning_recipes.config.composer import Composer, Loader, borrowing_hydra
 from lightning_recipes.config.interpolation import escaped
-from lightning_recipes.config.overrides import DELETED, Typed, as_mapping, parsed_by_hydra
+from lightning_recipes.config.overrides import DELETED, RawOverride, as_mapping, parsed_by_hydra
 from lightning_recipes.config.recipes import override_dirname
 from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.tasks import find_task
@@ -52,7 +52,7 @@ class SweepLoader(Loader):
         with open_dict(config):
             config.merge_with(escaped(self.values))
             for key, value in as_mapping(task).items():
-                if isinstance(value, Typed) and not isinstance(self.values.get(key), dict) and "@" not in key:
+                if isinstance(value, RawOverride) and not isinstance(self.values.get(key), dict) and "@" not in key:
                     OmegaConf.update(config, key, value.unquoted(), force_add=True)
         return config
 
@@ -93,7 +93,11 @@ def _for_hydra(text: str) -> str:
 
 def as_typed(text: Any) -> Any:
     """Takes off the quotes that `_for_hydra` put round a number."""
-    return Typed(text.unquoted()) if isinstance(text, Typed) and _NUMBER_LIKE.fullmatch(text.unquoted()) else text
+    return (
+        RawOverride(text.unquoted())
+        if isinstance(text, RawOverride) and _NUMBER_LIKE.fullmatch(text.unquoted())
+        else text
+    )
 
 
 def _some_job(
@@ -104,13 +108,13 @@ def _some_job(
     where = {key: settings[key] for key in settings.keys() & WHERE_FILES_ARE}
     for key, text in choices.items():
         if text is None or not is_swept(text):
-            options[key] = [DELETED if text is None else Typed(text)]
+            options[key] = [DELETED if text is None else RawOverride(text)]
         elif text.startswith("glob("):
             with borrowing_hydra():
                 found = OverridesParser.create(Composer(where).loader).parse_override(f"{key}={text}")
-                options[key] = list(map(Typed, found.sweep_string_iterator()))
+                options[key] = list(map(RawOverride, found.sweep_string_iterator()))
         elif (override := parsed_by_hydra(text)).is_discrete_sweep():
-            options[key] = list(map(Typed, override.sweep_string_iterator()))
+            options[key] = list(map(RawOverride, override.sweep_string_iterator()))
     if empty := [key for key, texts in options.items() if not texts]:
         raise RecipeError(f"{empty[0]}={choices[empty[0]]} gives no value to sweep over.")
     errors = []

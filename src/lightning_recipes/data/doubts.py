@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_recipes.base.errors import some
+from lightning_recipes.base.errors import format_truncated
 from lightning_recipes.base.outputs import csv_header
 from lightning_recipes.data.findings import Findings, as_keys
 from lightning_recipes.data.labels.sources import BY_TABLE, account_for_sources
@@ -68,10 +68,16 @@ def _wrong_level(found: SampleTable) -> Iterator[str]:
         and not any(re.fullmatch(f"(?i){_MASK}", name) for name in shared)
         and not all(_GROUP.fullmatch(name) or _DATE_OR_CAMERA.fullmatch(name) for name in shared)
     )
-    opening = f"The folders {some(found.classes, 3)} in {found.images.folder} are taken for the {found.nouns}, but"
+    opening = (
+        f"The folders {format_truncated(found.classes, 3)} in {found.images.folder} are taken for the {found.nouns}, "
+        "but"
+    )
     if are_labels:
         fix = f"If they are, add {as_keys(pattern='*/{label}/**')}"
-        yield f"{opening} the inner folders {some(shared)} recur in them and look like the {found.nouns}. {fix}"
+        yield (
+            f"{opening} the inner folders {format_truncated(shared)} recur in them and look like the {found.nouns}. "
+            f"{fix}"
+        )
     elif all(map(_GROUP.fullmatch, found.classes)):
         fix = "Say where the paths have the label with data.pattern, or list the labels yourself"
         yield f"{opening} are named like folds, parts or cameras. {fix}. {BY_TABLE.format('label')}"
@@ -102,7 +108,8 @@ def _numbers(found: SampleTable) -> Iterator[str]:
     has_fractions = any(re.search(r"[.,]\d*[1-9]", name) for name in numbers)
     if found.kind == "label" and has_fractions and len(numbers) == len(names) > 5:
         yield (
-            f"The labels from {found.source or 'the folders'} look like numbers ({some(names, 3)}), and each value "
+            f"The labels from {found.source or 'the folders'} look like numbers ({format_truncated(names, 3)}), and "
+            "each value "
             f"counts as a class of its own ({len(names):,} in all). We do not predict numbers (regression): round "
             "the values to a few classes."
         )
@@ -128,7 +135,8 @@ def _several_labels(found: SampleTable) -> Iterator[str]:
     longer = [name for name, own in words.items() if any(own - {word} in sets for word in own)]
     if several := several or (longer if len(longer) > max(3, len(alone) / 2) else []):
         yield (
-            f"{found.source} seems to have several labels in a cell, such as {some([repr(n) for n in several], 3)}, "
+            f"{found.source} seems to have several labels in a cell, such as "
+            f"{format_truncated([repr(n) for n in several], 3)}, "
             f"and each combination counts as a class of its own ({len(alone):,} in all). To learn each label "
             "by itself, add data.multi_label=true."
         )
@@ -151,5 +159,5 @@ def _companions(images: ImageList, has_keys: bool) -> Iterator[str]:
     if len(pairs) > 1:
         yield (
             f"{images.folder} seems to hold masks or other companions of its images, and each is taken for an image "
-            f"of its own: {some([f'{name} (beside {other})' for name, other in pairs.items()], 2)}."
+            f"of its own: {format_truncated([f'{name} (beside {other})' for name, other in pairs.items()], 2)}."
         ) + f" To leave them out, add {as_keys(leave_out=sorted(globs))}" * has_keys

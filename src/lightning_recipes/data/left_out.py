@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from lightning_recipes.base.console import say
-from lightning_recipes.base.errors import some
+from lightning_recipes.base.errors import format_truncated
 from lightning_recipes.data.decoding import is_image
 
 _UNREAD_SUFFIXES = tuple(
@@ -36,15 +36,15 @@ class LeftOut:
         unknown = (path for path in others if not path.lower().endswith(_ANNOTATIONS))
         misnamed = dict.fromkeys(filter(is_image, islice(unknown, _MOST_SNIFFED)))
         if others := [path for path in others if path not in misnamed]:
-            say(f"Note     Left out {len(others):,} file(s) that are not images: {some(others, 3)}.")
+            say(f"Note     Left out {len(others):,} file(s) that are not images: {format_truncated(others, 3)}.")
         if self.links:
-            say(f"Note     Left out {some([f'{path} ({why})' for path, why in self.links.items()], 3)}.")
+            say(f"Note     Left out {format_truncated([f'{path} ({why})' for path, why in self.links.items()], 3)}.")
         kinds = (
             (unread, "in a format that is not read", "Convert them to JPEG or PNG."),
             (list(misnamed), "that are images without an image's extension", "Add .jpg or .png to their names."),
         )
         return [
-            f"{len(paths):,} file(s) {what} are left out: {some(paths, 3)}. {fix}"
+            f"{len(paths):,} file(s) {what} are left out: {format_truncated(paths, 3)}. {fix}"
             for paths, what, fix in kinds
             if paths
         ]

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from lightning_recipes.base.console import warn
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.workers import in_threads
 from lightning_recipes.data.decoding import with_image
 from lightning_recipes.data.depth import default_range, is_deep
@@ -55,9 +55,14 @@ def conversion_losses(images: ImageList, pixel_range: PixelRange | None, most: i
     if cut := [
         f"{images.where(index)} ({found.frames} frames)" for index, found in headers.items() if found.frames > 1
     ]:
-        lines.append(f"Only the first frame is read of {some(cut, 3)}. To use the others, save each as a file.")
+        lines.append(
+            f"Only the first frame is read of {format_truncated(cut, 3)}. To use the others, save each as a file."
+        )
     if cut := [f"{images.where(index)} ({found.bands} bands)" for index, found in headers.items() if found.bands]:
-        lines.append(f"Only the colour bands are read of {some(cut, 3)}. To use others, save them as the first three.")
+        lines.append(
+            f"Only the colour bands are read of {format_truncated(cut, 3)}. To use others, "
+            "save them as the first three."
+        )
     return lines
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lightning_recipes.base.errors import some
+from lightning_recipes.base.errors import format_truncated
 from lightning_recipes.data.findings import Report, refuse
 from lightning_recipes.data.labels.tags import JOINER, parted
 from lightning_recipes.data.listing import FileList, ImageList, Joined
@@ -216,7 +216,9 @@ class SampleTable:
     def summary(self) -> str:
         """Names the first labels, and where they came from."""
         names = self.in_order() if self.kind == "label" else list(filter(None, self.classes))
-        return f"{some(names)}: the {self.nouns}, from {self.source or f'the folders in {self.images.folder}'}"
+        return (
+            f"{format_truncated(names)}: the {self.nouns}, from {self.source or f'the folders in {self.images.folder}'}"
+        )
 
 
 Sets = dict[str, Callable[[], SampleTable]]

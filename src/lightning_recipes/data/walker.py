@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lightning_recipes.base.console import say
-from lightning_recipes.base.errors import RecipeError, nearest, some
+from lightning_recipes.base.errors import RecipeError, format_truncated, nearest
 from lightning_recipes.data.findings import Findings, as_keys
 from lightning_recipes.data.formats.datasets import Datasets
 from lightning_recipes.data.formats.finding import within_shard
@@ -256,7 +256,7 @@ class Walker(ABC):
         files = [file for file in files if split != "test" or any(file.columns.get(self.kind, "unlabelled"))]
         if len(files) > 1:
             fix = f"Name one, as in {as_keys(**{self.key.removeprefix('data.'): files[0].path})}"
-            raise RecipeError(f"{some([file.path for file in files])} could each be the label file. {fix}")
+            raise RecipeError(f"{format_truncated([file.path for file in files])} could each be the label file. {fix}")
         return files[0] if files else None
 
     def read_labels(self, table: Path | Sheet, is_keyed: bool = True, order: Sequence[str] | None = None) -> LabelFile:
@@ -390,7 +390,9 @@ class Walker(ABC):
                 if len(named := sets_named(word)) == 1 and named[0] in self.splits:
                     parts[named[0]][f"{split} {word}"] = table.subset(keep & (words == word))
                 else:
-                    self.findings.oddities.append(f"The split {word} is none of {some(self.splits)}, and is left out.")
+                    self.findings.oddities.append(
+                        f"The split {word} is none of {format_truncated(self.splits)}, and is left out."
+                    )
         if not parts:
             example = sets[0][1].images.name(0) if sets else "any"
             raise RecipeError(

@@ -21,7 +21,7 @@ _DEAD_WORKER = re.compile(r"DataLoader worker \(pid.*\) (is killed|exited)|Pin m
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
     with _known_failures(), _dead_workers():
         yield
 

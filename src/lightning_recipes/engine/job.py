@@ -9,10 +9,9 @@ from pytorch_lightning.callbacks import LearningRateFinder, ProgressBar
 from torch import nn
 
 from lightning_recipes.base import ranks
-from lightning_recipes.base.console import say, warn
+from lightning_recipes.base.console import printable, say, warn
 from lightning_recipes.base.errors import Interrupted, RecipeError, first_line
 from lightning_recipes.base.paths import utf8_name
-from lightning_recipes.base.streams import printable
 from lightning_recipes.base.text import write_text
 from lightning_recipes.config.writing import as_yaml
 from lightning_recipes.core.data import TaskDataModule
@@ -28,7 +27,7 @@ from lightning_recipes.engine.callbacks.progress import RunProgressBar, ScoreLin
 from lightning_recipes.engine.callbacks.throughput import Throughput
 from lightning_recipes.engine.compiling import compile_network
 from lightning_recipes.engine.distributed.hardware import Hardware
-from lightning_recipes.engine.failures import explained
+from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.parts import build_parts
 from lightning_recipes.engine.run_folder.folder import RunFolder
 from lightning_recipes.engine.run_folder.logs import MetricsTable, outside_loggers, tensorboard_logger
@@ -79,7 +78,7 @@ class Job:
         config, task = self.config, self.task
         saved = task.facts_type.model_validate(self.description.facts) if self.resumed else None
         splits = ["train", "val"] if config.trainer.validates else ["train"]
-        self.data = ranks.once(lambda: task.data(spec, splits, saved))
+        self.data = ranks.run_on_rank_zero(lambda: task.data(spec, splits, saved))
         if saved and saved.fingerprint != self.data.facts.fingerprint:
             raise RecipeError(
                 f"The training data in {config.data.root} is not what this run started with. Restore it, or "
@@ -151,7 +150,7 @@ class Job:
 
         with self.folder.claiming():
             self._assemble_trainer(path := self.folder.path)
-        ranks.once(begin)
+        ranks.run_on_rank_zero(begin)
         return path
 
     def _assemble_trainer(self, folder: Path) -> None:
@@ -190,7 +189,7 @@ class Job:
     def fit(self) -> str | None:
         """Returns the name of any signal that came too late to stop it."""
         try:
-            with explained():
+            with translate_errors():
                 self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self.resumed)
         except (Interrupted, KeyboardInterrupt, SystemExit) as stop:
             self._write_result("interrupted")
@@ -207,12 +206,12 @@ class Job:
         if self.trainer.global_step > 1:  # The first step is all start-up.
             self.summary.speed = str(self.throughput.overall)
             say(f"Trained at {self.summary.speed}.")
-        ranks.once(lambda: self.summary.write(self.folder.path))
+        ranks.run_on_rank_zero(lambda: self.summary.write(self.folder.path))
         return next(filter(None, ranks.gather(self.saving.stop_reason)), None)
 
     def close(self) -> Run:
         """Mark the run finished, and print its scores."""
-        result = ranks.once(lambda: self._write_result("finished"))
+        result = ranks.run_on_rank_zero(lambda: self._write_result("finished"))
         if result and result.metrics:
             winner = f", whose {result.weights} weights won" if result.weights else ""
             say(f"Scores of best.ckpt, from step {result.best_step:,}{winner}:\n{result.table()}")

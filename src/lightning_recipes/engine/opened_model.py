@@ -17,7 +17,7 @@ from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.formats.finding import is_pattern
 from lightning_recipes.data.loading import in_workers
 from lightning_recipes.data.sampling import Draw
-from lightning_recipes.engine.failures import explained
+from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.opening import Model, Source
 from lightning_recipes.schema.section import DEMO_PREFIX
 
@@ -88,5 +88,5 @@ class OpenedModel:
         parts = np.split(chosen, range(_CALIBRATION_BATCH, len(chosen), _CALIBRATION_BATCH))
         draws = [Draw(part, generator.integers(2**32, size=len(part))) for part in parts]
         batches = in_workers(samples.__getitem__, draws, min(self.workers, len(draws) - 1))
-        with explained(), torch.random.fork_rng(devices=[]):
+        with translate_errors(), torch.random.fork_rng(devices=[]):
             return [batch["image"].to(self.device, copy=True) for batch in batches]

@@ -9,7 +9,7 @@ from torch import nn
 from lightning_recipes.base.console import format_score, say, text_table, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.engine.distributed.hardware import choose_hardware
-from lightning_recipes.engine.failures import explained
+from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.opened_model import OpenedModel
 from lightning_recipes.engine.opening import Model, find_source
 from lightning_recipes.engine.process import quiet_lightning
@@ -24,7 +24,7 @@ def compare_scores(opened: OpenedModel, target: Path) -> None:
     """The file is written already, so data that the command did not name cannot make it fail."""
     try:
         if opened.config.task in own_tasks() and opened.can_score:
-            with quiet_lightning(), explained():
+            with quiet_lightning(), translate_errors():
                 _compare(opened, target)
     except RecipeError as error:
         if opened.names_data:

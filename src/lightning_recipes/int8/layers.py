@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_recipes.base import internals, ranks
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.int8 import arithmetic
 
 MARKS = "lightning_recipes"
@@ -129,7 +129,7 @@ def weighted_layers(network: nn.Module) -> list[Any]:
     own = {tensor for layer in found for name, tensor in layer.named_parameters() if name in ("weight", "master")}
     others = [name for name, tensor in network.named_parameters() if tensor.squeeze().ndim > 1 and tensor not in own]
     if others or not found:
-        what = f"has other weights too: {some(others, 3)}" if others else "has none"
+        what = f"has other weights too: {format_truncated(others, 3)}" if others else "has none"
         raise RecipeError(
             f"Int8 needs a network made of convolutions and linear layers, and this one {what}. Choose another, "
             "such as a ResNet."

@@ -17,7 +17,7 @@ from pydantic import BaseModel, NonNegativeInt
 from torch import Tensor
 
 from lightning_recipes.base.atomic import atomic_file
-from lightning_recipes.base.errors import RecipeError, refuse_newer, some
+from lightning_recipes.base.errors import RecipeError, format_truncated, refuse_newer
 from lightning_recipes.base.text import to_json
 from lightning_recipes.int8.arithmetic import BLOCK
 from lightning_recipes.int8.codes import IN_PLACE, SECDED, Code
@@ -162,12 +162,12 @@ def read_protected(path: Path) -> Checkpoint:
     if zeroed:
         notes.append(
             f"Warning: {sum(zeroed.values()):,} block(s) of {path} had a double error and were zeroed, in "
-            f"{some(list(zeroed))}. Restore the file from a copy."
+            f"{format_truncated(list(zeroed))}. Restore the file from a copy."
         )
     if wrong:
         notes.append(
-            f"Warning: {path} has more errors than its code can find, and wrong values remain in {some(wrong)}. "
-            "Restore the file from a copy."
+            f"Warning: {path} has more errors than its code can find, and wrong values remain in "
+            f"{format_truncated(wrong)}. Restore the file from a copy."
         )
     if header.activations == "float":
         notes.append(f"The activations of {path.name} are float: it was protected without training images.")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_recipes.base.console import say
-from lightning_recipes.base.errors import RecipeError, first_line, some
+from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
 from lightning_recipes.networks.heads import ClassNames
 from lightning_recipes.networks.layers import layers_of, load_tensors
 from lightning_recipes.schema.recipe import ModelConfig, RecipeConfig
@@ -85,11 +85,11 @@ class LibraryArchitecture(Architecture):
         new = [] if keep_head else _after_last_block(list(wanted), loaded)
         if unfit := [key for key in wanted if key not in loaded and key not in new]:
             raise RecipeError(
-                f"The weights of {self.name} do not fit its config and {self.key}.args. They lack {some(unfit)}, or "
-                "hold them in another shape."
+                f"The weights of {self.name} do not fit its config and {self.key}.args. They lack "
+                f"{format_truncated(unfit)}, or hold them in another shape."
             )
         load_tensors(network, loaded)
-        untrained = f" The file has no {some(layers_of(new))}, so that is new." if new else ""
+        untrained = f" The file has no {format_truncated(layers_of(new))}, so that is new." if new else ""
         say(f"Weights  {len(loaded):,} tensors of {self.name}, {'with' if keep_head else 'without'} a head.{untrained}")
         return network
 

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 
 _FROZEN = "frozen_statistics"
 
@@ -40,7 +40,9 @@ def freeze(network: nn.Module, layers: bool | Sequence[str]) -> None:
     else:
         for pattern in (pattern for pattern in layers if not any(is_named(key, [pattern]) for key in keys)):
             parts = list(dict.fromkeys(".".join(key.split(".")[:-1][:2]) or key for key in keys))
-            raise RecipeError(f"model.freeze: {pattern} matches no layer. The network has {some(parts, 12)}.")
+            raise RecipeError(
+                f"model.freeze: {pattern} matches no layer. The network has {format_truncated(parts, 12)}."
+            )
         frozen = {key for key in keys if is_named(key, layers)}
     for name, parameter in network.named_parameters():
         if name in frozen:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_recipes.base.console import say
-from lightning_recipes.base.errors import RecipeError, first_line, some
+from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
 from lightning_recipes.base.paths import utf8_name
 from lightning_recipes.networks.checkpoints import Description, as_checkpoint, checkpoint_file, is_ours, read_torch_file
 from lightning_recipes.networks.checksums import verify_safetensors
@@ -86,7 +86,8 @@ def renamed(weights: Weights, prefixes: Mapping[str, str]) -> Weights:
     names = {old.rstrip("."): new.rstrip(".") for old, new in prefixes.items()}
     for prefix in (prefix for prefix in names if not any(under(key, prefix) for key in weights.tensors)):
         raise RecipeError(
-            f"init_rename: no key of {weights.path} starts with {prefix}. It has {some(list(weights.tensors))}."
+            f"init_rename: no key of {weights.path} starts with {prefix}. "
+            f"It has {format_truncated(list(weights.tensors))}."
         )
     tensors = {new_key(key): value for key, value in weights.tensors.items()}
     if len(tensors) < len(weights.tensors):
@@ -169,11 +170,11 @@ def load_weights(network: nn.Module, weights: Weights, exclude: Sequence[str] = 
         saved = weights.description.config if weights.description else {}
         if len(layers) > 5 and (name := saved.get("model", {}).get("name")):
             fix = f"That run has model.name={name}. {fix}"
-        found = " ".join(f"{kind}: {some(names)}." for kind, names in problems.items() if names)
+        found = " ".join(f"{kind}: {format_truncated(names)}." for kind, names in problems.items() if names)
         raise RecipeError(f"The weights in {weights.path} do not fit the network. {found} {fix}")
     load_tensors(network, {key: given[key] for key in kept if key in given})
     if left:
-        say(f"Left out of {weights.path.name}: {some(left, 40)}")
+        say(f"Left out of {weights.path.name}: {format_truncated(left, 40)}")
 
 
 def with_new_rows(weights: Weights, network: nn.Module, old: int) -> Weights:

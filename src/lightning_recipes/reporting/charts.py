@@ -12,7 +12,7 @@ from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from lightning_recipes.base.streams import printable
+from lightning_recipes.base.console import printable
 from lightning_recipes.core.pictures import Chart
 from lightning_recipes.reporting.logs import Curves
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.engine.run_folder.result import Result
 from lightning_recipes.networks.checkpoints import read_checkpoint
 from lightning_recipes.schema.tasks import find_task, own_tasks
@@ -95,7 +95,8 @@ class Ranking:
         self._signs = {trial.monitor: _sign(trial.result) for trial in trials if trial.result}
         self.settings = sorted(map(Setting, groups), key=self._place)
         self.warnings = [
-            f"The data changed between runs: {some(first)} saw other images or labels than {some(others)}. Their "
+            f"The data changed between runs: {format_truncated(first)} saw other images or labels than "
+            f"{format_truncated(others)}. Their "
             "scores do not compare, so they give no mean and no winner. Run them all again, in a new run_dir."
             for first, others in _by_changed_data(trials)
         ]

@@ -5,9 +5,8 @@ from typing import Any
 
 import jinja2
 
-from lightning_recipes.base.console import format_score
+from lightning_recipes.base.console import format_score, printable
 from lightning_recipes.base.outputs import file_start
-from lightning_recipes.base.streams import printable
 from lightning_recipes.base.text import write_text
 from lightning_recipes.reporting.charts import draw, shows_speed
 

@@ -49,8 +49,8 @@ class OptimizerConfig(Section):
     """A step with a non-finite loss or gradient is skipped. This many in a row stop the run."""
 
     @classmethod
-    def yield_to(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
-        kept = super().yield_to(base, layer)
+    def keys_kept_on_override(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+        kept = super().keys_kept_on_override(base, layer)
         return kept | {"transformer_lr": None} if "lr" in layer and kept.get("transformer_lr") else kept
 
 
@@ -81,9 +81,9 @@ class ScheduleConfig(Replaceable):
     """`polynomial` and `cosine`: the rate at the end."""
 
     @classmethod
-    def yield_to(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    def keys_kept_on_override(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
         replaced = layer.get("milestones") or layer.get("period")
-        kept = super().yield_to(base, layer)
+        kept = super().keys_kept_on_override(base, layer)
         if kept is not base and layer.get("_target_"):
             kept = {key: value for key, value in kept.items() if key not in ("warmup", "warmup_lr")}
         return kept | ({"milestones": [], "period": None} if replaced else {})

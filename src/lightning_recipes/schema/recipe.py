@@ -40,8 +40,8 @@ class ModelConfig(Section):
     """Written by the run: a copy of the structure file or the hub's config, so that a checkpoint needs neither."""
 
     @classmethod
-    def yield_to(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
-        kept = super().yield_to(base, layer)
+    def keys_kept_on_override(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+        kept = super().keys_kept_on_override(base, layer)
         if kept is base:
             return base
         # A tag belongs to the old network, and a user's own has no published weights.

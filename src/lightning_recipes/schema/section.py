@@ -45,13 +45,18 @@ class Section(BaseModel):
     """Where `name` or `_target_` picks a component: the keys that are kept when another is chosen."""
 
     @classmethod
-    def yield_to(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    def keys_kept_on_override(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
         """The keys of `base` that `layer` keeps: it drops the old component's arguments when it chooses another."""
         chosen = any(layer.get(key) not in (None, base.get(key)) for key in ("name", "_target_"))
         if cls.shared_keys is None or not chosen:
             return base
         unnamed = {"name": None} if "name" in cls.model_fields else {}
         return unnamed | {key: base[key] for key in cls.shared_keys if key in base}
+
+    @classmethod
+    def yield_to(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+        """The released name of `keys_kept_on_override`. The merge calls it, so a subclass may override either."""
+        return cls.keys_kept_on_override(base, layer)
 
 
 class Replaceable(Section):

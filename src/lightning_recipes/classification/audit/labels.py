@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_recipes.base.console import progress, warn
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.probe import choose_penalty, fit_linear
 from lightning_recipes.classification.samples import class_positions
 from lightning_recipes.data.labels.tags import joined
@@ -57,4 +57,7 @@ def _warn_of_lone_classes(names: np.ndarray, targets: Tensor, fold: np.ndarray) 
     images, classes = np.nonzero(targets.numpy()) if targets.ndim == 2 else (np.arange(len(fold)), targets.numpy())
     folds_with_class = np.bincount(np.unique(np.stack([classes, fold[images]]), axis=1)[0])
     if lone := names[folds_with_class == 1].tolist():
-        warn(f"The images of {some(lone)} all fall in one fold, so nothing confirms them and they rank as wrong.")
+        warn(
+            f"The images of {format_truncated(lone)} all fall in one fold, "
+            "so nothing confirms them and they rank as wrong."
+        )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.imagenet import as_synsets
 from lightning_recipes.classification.layouts.cifar import find_cifar
 from lightning_recipes.classification.layouts.ilsvrc import find_solution, is_numbered, read_solution, with_class_names
@@ -168,7 +168,9 @@ class ClassificationSplits(Splits):
             raise RecipeError(f"No training image has a tag in {found.source}.")
         held = {name for each in self.held.values() for name in each.in_order()}
         if untrained := sorted(held - set(found.in_order())):
-            self.findings.doubts.append(f"All the images of {some(untrained)} are held out, and none is trained on.")
+            self.findings.doubts.append(
+                f"All the images of {format_truncated(untrained)} are held out, and none is trained on."
+            )
         if len(found.classes) == 1:
             folder = found.images.folder / found.classes[0]
             if folder.is_dir() and len(subfolders(folder)) > 1:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_recipes.base.console import say
-from lightning_recipes.base.errors import RecipeError, first_line, some
+from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
 from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.data.findings import Report
 from lightning_recipes.data.labels.sheets import Sheet
@@ -88,6 +88,8 @@ def with_class_names(table: LabelFile, train: LabelFile | None, class_folders: S
             )
         if all(map(str.isdecimal, class_folders)):
             class_folders = sorted(class_folders, key=int)
-        say(f"Note     The labels of {table.path} are read as positions from 0 in {some(class_folders, 3)}.")
+        say(
+            f"Note     The labels of {table.path} are read as positions from 0 in {format_truncated(class_folders, 3)}."
+        )
         names = {number: class_folders[int(number)] for number in numbers}
     return replace(table, columns=table.columns | {"label": [names.get(n, n) for n in table.columns["label"]]})

@@ -91,7 +91,7 @@ class AddedMetrics:
                     found |= {f"{set_name}/{key}": score for key, score in _scalars(name, value)}
             return found
 
-        return ranks.once(scores)  # The first sample of each set is rank 0's.
+        return ranks.run_on_rank_zero(scores)  # The first sample of each set is rank 0's.
 
 
 def _parts(metric: Metric) -> list[Metric]:

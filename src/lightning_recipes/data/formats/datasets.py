@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from lightning_recipes.base.console import progress, say, warn
-from lightning_recipes.base.errors import RecipeError, first_line, some
+from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
 from lightning_recipes.data.formats.index import is_label
 from lightning_recipes.data.formats.parquet import class_names_of, label_column
 from lightning_recipes.data.formats.shard_sets import labelled_set
@@ -38,7 +38,9 @@ def take_datasets(keys: dict[str, Any], only_frames: bool = False) -> Datasets:
     root, given = keys.get("root"), {}
     if isinstance(root, Mapping):
         if unknown := [name for name in root if str(name).lower() not in SETS]:
-            raise RecipeError(f"root has Datasets for {some(unknown)}. A set is train, val, test, query or gallery.")
+            raise RecipeError(
+                f"root has Datasets for {format_truncated(unknown)}. A set is train, val, test, query or gallery."
+            )
         given = {SETS[name.lower()]: dataset for name, dataset in root.items()}
     elif _is_dataset(root):
         given = {"train": root}

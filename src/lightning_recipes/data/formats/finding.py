@@ -11,7 +11,7 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from lightning_recipes.base.console import say, warn
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.findings import Report, as_keys
 from lightning_recipes.data.formats.parquet import Arrow, Parquet
 from lightning_recipes.data.formats.recordio import RecordIO
@@ -157,7 +157,7 @@ def _under(root: Path) -> list[Path]:
     if images and not any(_SURELY_A_SHARD.search(path.name) for path in shards):
         return []
     if images:
-        say(f"Note     The shards in {root} are read, which leaves out {some(sorted(images), 3)}.")
+        say(f"Note     The shards in {root} are read, which leaves out {format_truncated(sorted(images), 3)}.")
     return shards
 
 

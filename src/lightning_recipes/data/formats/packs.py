@@ -14,7 +14,7 @@ import numpy as np
 from lightning_recipes.base.atomic import folder_contents
 from lightning_recipes.base.cache import file_checksum
 from lightning_recipes.base.console import warn
-from lightning_recipes.base.errors import RecipeError, first_line, refuse_newer, some
+from lightning_recipes.base.errors import RecipeError, first_line, format_truncated, refuse_newer
 from lightning_recipes.base.text import read_text, write_text
 from lightning_recipes.data.findings import Report
 from lightning_recipes.data.formats.caffe2 import BadRecord
@@ -104,10 +104,12 @@ def find_databases(root: Path) -> dict[str, Path]:
                 f"{root} has two {sets[0]} databases, {found[sets[0]].name} and {name}. Name one as the root."
             )
     if databases and databases == folders and not found:
-        raise RecipeError(f"{root} has no database named train or val, only {some(databases)}. Name one as the root.")
+        raise RecipeError(
+            f"{root} has no database named train or val, only {format_truncated(databases)}. Name one as the root."
+        )
     unused = [name for name in folders if root / name not in found.values()]
     if found and (strays := [name for name in unused if name in SETS or set(sets_named(name)) - found.keys()]):
-        warn(f"Only the databases in {root} are read, which leaves out {some(strays)}.")
+        warn(f"Only the databases in {root} are read, which leaves out {format_truncated(strays)}.")
     return found
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_recipes.base.console import warn
-from lightning_recipes.base.errors import RecipeError, first_line, some
+from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
 from lightning_recipes.base.text import read_text
 from lightning_recipes.data.formats.index import CacheEntry, index_shards, is_label, peek
 from lightning_recipes.data.formats.shard_images import ShardImages
@@ -144,7 +144,7 @@ def _name(label: Label, known: ClassNames | None, shard: Path, options: ReadOpti
             if options.kind == "identity"
             else "Add data.multi_label=true."
         )
-        raise RecipeError(f"{shard} has samples with several labels, such as {some(tags)}. {fix}")
+        raise RecipeError(f"{shard} has samples with several labels, such as {format_truncated(tags)}. {fix}")
     return tags[0] if tags else None
 
 

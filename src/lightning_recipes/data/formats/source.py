@@ -9,7 +9,7 @@ from typing import IO, Any, ClassVar
 
 import numpy as np
 
-from lightning_recipes.base.errors import RecipeError, nearest, some
+from lightning_recipes.base.errors import RecipeError, format_truncated, nearest
 from lightning_recipes.data.labels.tables import match_titles
 from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.table import Kind, ReadOptions, camera_number
@@ -169,11 +169,11 @@ def find_column(role: str, names: Collection[str], place: object, tiers: int = 2
 
 def several_columns(role: str, names: Collection[str], place: object) -> RecipeError:
     fix = f"Name one, as in data.{role}_column={next(iter(names))}."
-    return RecipeError(f"In {place}, {some(list(names))} could each be the {role}. {fix}")
+    return RecipeError(f"In {place}, {format_truncated(list(names))} could each be the {role}. {fix}")
 
 
 def no_column(role: str, given: str | None, names: Collection[str], place: object) -> RecipeError:
-    has = f"It has {some(list(names), 10)}."
+    has = f"It has {format_truncated(list(names), 10)}."
     if given:
         return NoColumn(f"data.{role}_column={given} is not in {place}. {has}{nearest(given, names)}")
     return NoColumn(f"{place} has no {role} column. {has} Name one with data.{role}_column.")

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from lightning_recipes.base.errors import some
+from lightning_recipes.base.errors import format_truncated
 from lightning_recipes.data.findings import Findings, Report
 from lightning_recipes.data.labels.tables import LabelFile
 from lightning_recipes.data.labels.tags import JOINER, listed
@@ -143,7 +143,7 @@ class RowMatcher:
             return candidates[0]
         where, written = file.where(row), file.columns[role][row]
         if candidates:
-            self.ambiguous(f"{where}: {written} fits {some(candidates, 3)}. Write the path in full.")
+            self.ambiguous(f"{where}: {written} fits {format_truncated(candidates, 3)}. Write the path in full.")
         else:
             self.missing(f"{where}: there is no image {written} in {self.folder}. Correct or remove the row.")
         return None
@@ -213,7 +213,9 @@ class TableFiller:
                 own = own or [name for name in found if name.startswith(f"{file.path.stem}/")]
                 found = own or [name for name in found if self._home(name) != "test"] or found
             if splits and split not in self.splits:
-                errors.append(f"{file.where(row)}: the split is {splits[row] or 'empty'}. Use {some(self.splits)}.")
+                errors.append(
+                    f"{file.where(row)}: the split is {splits[row] or 'empty'}. Use {format_truncated(self.splits)}."
+                )
                 continue
             split = split or (self._home(found[0]) if found else None) or "train"
             # A gallery's image without an identity is a distractor.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_recipes.base.console import say
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.text import read_text
 from lightning_recipes.data.findings import Findings, as_keys
 from lightning_recipes.data.labels.rows import FileFinder
@@ -118,7 +118,9 @@ def account_for_sources(found: SampleTable, root: Path, options: ReadOptions, fi
         _STORAGE.fullmatch if found.kind == "identity" else lambda n: _STORAGE.fullmatch(n) or _PATIENTS.fullmatch(n)
     )
     if lines and found.is_in_folders and all(map(is_storage, found.classes)):
-        raise RecipeError(f"The folders {some(found.classes, 3)} in {home} seem only to store the images. {lines[0]}")
+        raise RecipeError(
+            f"The folders {format_truncated(found.classes, 3)} in {home} seem only to store the images. {lines[0]}"
+        )
     findings.misread += lines
     return bool(lines)
 
@@ -228,8 +230,8 @@ def _unused_labels(found: SampleTable, tables: Sequence[_Unused], root: Path) ->
     )
     right = f"If the folders are right, say so with {as_keys(pattern='{label}/**')}. " if found.is_in_folders else ""
     return (
-        f"{some(paths, 3)} {'is' if len(paths) == 1 else 'are'} not used: {taken}. The columns are "
-        f"{some(sheet.header, 20)}. {right}To use the labels there, add {as_keys(**keys)}"
+        f"{format_truncated(paths, 3)} {'is' if len(paths) == 1 else 'are'} not used: {taken}. The columns are "
+        f"{format_truncated(sheet.header, 20)}. {right}To use the labels there, add {as_keys(**keys)}"
     )
 
 

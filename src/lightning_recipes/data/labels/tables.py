@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_recipes.base.console import say
-from lightning_recipes.base.errors import RecipeError, nearest, some
+from lightning_recipes.base.errors import RecipeError, format_truncated, nearest
 from lightning_recipes.base.text import unescaped
 from lightning_recipes.data.findings import Report, as_keys, refuse
 from lightning_recipes.data.labels.sheets import NotATable, Sheet, open_sheet
@@ -212,7 +212,7 @@ def _place_of(title: str, role: str, sheet: Sheet) -> int:
         return place
     for place in (place for place, own in enumerate(sheet.header) if own and plain(own) == plain(title)):
         return place
-    has = f"It has {some(sheet.header, 12)}.{nearest(title, sheet.header)}"
+    has = f"It has {format_truncated(sheet.header, 12)}.{nearest(title, sheet.header)}"
     raise NotATable(f"data.{key_of(role)}={title} is not in {sheet.path}. {has}")
 
 
@@ -220,7 +220,9 @@ def _no_column(sheet: Sheet, role: str, spare: list[str]) -> NotATable:
     """Says why a table lacks a role, and which keys supply it."""
     top = {title: cells for title, cells in sheet.top(1000).items() if title in spare}
     has = (
-        f"It has {some(sheet.header, 12)}" if sheet.has_header else f"It has {len(sheet.header)} columns and no header"
+        f"It has {format_truncated(sheet.header, 12)}"
+        if sheet.has_header
+        else f"It has {len(sheet.header)} columns and no header"
     )
     if role == "path":
         likeliest = max(top, key=lambda title: len(set(top[title])), default="NAME")
@@ -257,7 +259,7 @@ def _row_fault(
     header = sheet.header
     if len(cells) > len(header):
         return (
-            f"the row has {len(cells)} values ({some(cells)}) for {len(header)} columns. "
+            f"the row has {len(cells)} values ({format_truncated(cells)}) for {len(header)} columns. "
             f"Put quotes round a value that holds {sheet.separator!r}."
         )
     for place in flags:
@@ -265,7 +267,10 @@ def _row_fault(
             return f"the column {header[place]} holds {cells[place]}, where other rows have 0 or 1."
     for role, (first, *others) in places.items():
         if not cells[first] and role in needed:
-            return f"the row ({some([cell for cell in cells if cell])}) has no {role}. Fill it in or remove the row."
+            return (
+                f"the row ({format_truncated([cell for cell in cells if cell])}) has no {role}. "
+                "Fill it in or remove the row."
+            )
         if "\n" in cells[first] and not role.startswith("other "):
             return f"the {role} runs over several lines. Look for a stray quote."
         for other in others:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.findings import ignore
 from lightning_recipes.data.formats.finding import format_of, within_shard
 from lightning_recipes.data.labels.rows import RowMatcher
@@ -102,7 +102,9 @@ def _from_other_tables(column: str, found: SampleTable, root: Path, split: str) 
             break
     if groups is None:
         tried = list(dict.fromkeys([found.source, *paths] if isinstance(found.source, Path) else paths))
-        where = f"there is no such column in {some(tried)}" if tried else f"{images.folder} has no label file"
+        where = (
+            f"there is no such column in {format_truncated(tried)}" if tried else f"{images.folder} has no label file"
+        )
         where += ", and its shards have no such column" * any(map(format_of, images.shard_files()))
         raise RecipeError(
             f"data.group_by={column}: {where}. Give a column of a CSV file that has the images' paths, `folder`, or a "

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lightning_recipes.base.console import say, warn
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.scanning import HASH_VERSION, name_hashes
 from lightning_recipes.data.splits.groups import group_hashes, read_groups
@@ -113,7 +113,7 @@ class HoldsOut(ABC):
         masks = self._unseen(found, self.cut(found, shares, hashes), hashes) if shares else {}
         for split in (split for split, mask in masks.items() if not mask.any()):
             without = "trainer.limit_val_batches=0" if split == "val" else "data.test_fraction=0"
-            few = "different images" if groups is None else f"groups ({some(sorted(set(groups) - {''}))})"
+            few = "different images" if groups is None else f"groups ({format_truncated(sorted(set(groups) - {''}))})"
             self.findings.errors.append(
                 f"{found.images.folder} has too few {few} to hold out a {split} set. Name one with "
                 f"data.{split}_root=DIR, or train without one with {without}."

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.workers import in_threads
 from lightning_recipes.data.findings import Findings, as_keys
 from lightning_recipes.data.labels.sources import BY_TABLE
@@ -66,7 +66,8 @@ def parted_groups(sets: Mapping[str, SampleTable], by: object) -> Iterator[str]:
         if one.partition("/")[0] != other.partition("/")[0] and (shared := sorted(these & those)):
             yield (
                 f"{len(shared):,} group(s) of {f'data.group_by={by}' if by else 'data.pattern'} are in both {one} and "
-                f"{other}, so the {other} scores will be too high: {some(shared)}. {BY_TABLE.format('split')}"
+                f"{other}, so the {other} scores will be too high: {format_truncated(shared)}. "
+                f"{BY_TABLE.format('split')}"
             )
 
 
@@ -86,8 +87,8 @@ def likely_groups(found: SampleTable, held: np.ndarray) -> Iterator[str]:
             what = "subfolders in" if key == "folder" else f"groups in the column {key} of"
             place = found.source if key in found.others else found.images.folder
             yield (
-                f"The split parts {len(parted):,} of the {what} {place} ({some(parted, 3)}). If each holds images of "
-                f"one patient, object or video, the scores will be too high: set "
+                f"The split parts {len(parted):,} of the {what} {place} ({format_truncated(parted, 3)}). If each holds "
+                "images of one patient, object or video, the scores will be too high: set "
                 f"{as_keys(group_by=key.lower().replace(' ', '_') if key in found.others else key)}. {_OR_NOT}"
             )
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lightning_recipes.base.console import say, warn
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.doubts import examine, predicted_labels
 from lightning_recipes.data.findings import Findings, first_few, ignore
 from lightning_recipes.data.formats.finding import names_shards
@@ -194,7 +194,7 @@ class Splits(HoldsOut):
 
     def _by_groups(self) -> str:
         names = sorted(set(self.uncut.groups) - {""}) if self.uncut and self.uncut.groups is not None else []
-        return f" from {len(names):,} groups ({some(names, 3)})" if names else ""
+        return f" from {len(names):,} groups ({format_truncated(names, 3)})" if names else ""
 
     def record(self, train: SampleTable) -> SavedSplit:
         """What the run saves of this division."""

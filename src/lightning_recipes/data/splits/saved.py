@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from lightning_recipes.base.console import warn
-from lightning_recipes.base.errors import some
+from lightning_recipes.base.errors import format_truncated
 from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.scanning import content_hashes, digest
 
@@ -94,8 +94,8 @@ class SavedSplit(BaseModel):
         names = np.array(sorted(set(groups) - {""}), object)
         if known := names[np.isin(_name_hashes(names), _unpack(self.trained_groups))].tolist():
             warn(
-                f"The run trained on {len(known):,} of the {len(names):,} groups in the {name} set ({some(known)}), "
-                "so their scores are too high."
+                f"The run trained on {len(known):,} of the {len(names):,} groups in the {name} set "
+                f"({format_truncated(known)}), so their scores are too high."
             )
 
     def held_count(self, split: str) -> int:

@@ -47,7 +47,7 @@ class Checkpointer(pl.Callback):
         module = trainer.lightning_module
         shards, files = None, []
         if isinstance(module, TaskModule) and module.has_shards:
-            shards = ranks.once(lambda: self._new_shard_folder(trainer.global_step))
+            shards = ranks.run_on_rank_zero(lambda: self._new_shard_folder(trainer.global_step))
             module.save_shards(self.folder / shards)
             ranks.gather(None)
             files = sorted(path.name for path in (self.folder / shards).iterdir())
@@ -56,7 +56,7 @@ class Checkpointer(pl.Callback):
         self.description = self.description.model_copy(update=changes | _weights_of(module))
         newest = self.folder / f".newest{PARTIAL}"
         trainer.save_checkpoint(newest, weights_only=False)
-        ranks.once(lambda: self._install(newest, also))
+        ranks.run_on_rank_zero(lambda: self._install(newest, also))
 
     def _new_shard_folder(self, step: int) -> str:
         name = f"shards-{step}-{secrets.token_hex(4)}"
@@ -74,7 +74,7 @@ class Checkpointer(pl.Callback):
         self._tidy()
 
     def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        ranks.once(self._tidy)
+        ranks.run_on_rank_zero(self._tidy)
 
     def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
         if trainer.is_global_zero:

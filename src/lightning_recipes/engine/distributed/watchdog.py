@@ -15,7 +15,7 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from lightning_recipes.base import ranks
-from lightning_recipes.base.errors import Interrupted, RecipeError, some
+from lightning_recipes.base.errors import Interrupted, RecipeError, format_truncated
 from lightning_recipes.base.workers import STOP_SIGNALS
 from lightning_recipes.engine.process import overheard_signals
 
@@ -30,7 +30,7 @@ class _Heartbeats:
 
     def __init__(self) -> None:
         self.rank, count = ranks.rank(), ranks.world_size()
-        job = ranks.once(secrets.token_hex)  # The store may outlive a job.
+        job = ranks.run_on_rank_zero(secrets.token_hex)  # The store may outlive a job.
         self.keys = [f"heartbeats/{job}/{rank}" for rank in range(count)]
         self.store = ranks.new_store_client()
         self.interval = max(0.5, count / 100)
@@ -122,7 +122,7 @@ def _reason_to_end(beats: _Heartbeats, signals: Callable[[], list[int]], limit_m
         waited += beats.interval  # Not by the clock, which runs on while a scheduler suspends the whole job.
         if beats.rank in late:
             continue
-        names = f"rank{'s' * (len(late) > 1)} {some(late)}"
+        names = f"rank{'s' * (len(late) > 1)} {format_truncated(late)}"
         if waited >= limit:
             return RecipeError(
                 f"Gave up waiting for {names} after {waited:.0f} s. The checkpoints from before are kept. If its work "

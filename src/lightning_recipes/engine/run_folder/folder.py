@@ -52,9 +52,9 @@ class RunFolder:
         self.corrected: dict[str, float | None] = {}
         """What no longer holds of the Checkpointer's saved state."""
         if self.resuming:
-            ranks.once(lambda: held.enter_context(locked(self.path)))
+            ranks.run_on_rank_zero(lambda: held.enter_context(locked(self.path)))
         elif config.run_dir:
-            ranks.once(lambda: refuse_used_folder(self.path))
+            ranks.run_on_rank_zero(lambda: refuse_used_folder(self.path))
 
     @property
     def checkpoints(self) -> Path:
@@ -65,7 +65,7 @@ class RunFolder:
         if not self.resuming:
             return None
         by_score = direction if self.config.checkpointing.best == "monitor" else None
-        self.corrected = ranks.once(lambda: recover(self.path, self.config.monitor, by_score))
+        self.corrected = ranks.run_on_rank_zero(lambda: recover(self.path, self.config.monitor, by_score))
         last = self.checkpoints / "last.ckpt"
         return last if last.is_file() else None
 
@@ -80,7 +80,7 @@ class RunFolder:
                 refuse_used_folder(path)
             return path
 
-        self.path = ranks.once(claim)
+        self.path = ranks.run_on_rank_zero(claim)
         try:
             yield
         except RecipeError:

@@ -87,7 +87,7 @@ def outside_loggers(config: RecipeConfig, folder: Path, held: ExitStack) -> list
     `held` ends with the job, and then closes the runs that would outlive it.
     """
     record = folder / "loggers.json"
-    known = ranks.once(lambda: _known_runs(record))
+    known = ranks.run_on_rank_zero(lambda: _known_runs(record))
     loggers: dict[str, Logger] = {}
 
     def build() -> None:
@@ -109,7 +109,7 @@ def outside_loggers(config: RecipeConfig, folder: Path, held: ExitStack) -> list
                 f"{f'logger.{name}' if name else 'A logger'} could not open its run: {first_line(error)}{afresh}"
             ) from error
 
-    ranks.once(open_runs)
+    ranks.run_on_rank_zero(open_runs)
     if ranks.rank():  # After rank 0, which may have had to create a store.
         build()
     return list(loggers.values())

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lightning_recipes.base.console import say, warn
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.findings import Report, refuse
 from lightning_recipes.data.formats.finding import within_shard
 from lightning_recipes.data.formats.stored import stored_files
@@ -61,7 +61,7 @@ def identities_of(files: FileList, label_file: Path | None) -> list[str]:
         identities = identities_in_names(list(map(within_shard, names)) if isinstance(files, StoredFiles) else names)
     if known := list(filter(None, dict.fromkeys(identities))):
         unknown = f"; {count:,} image(s) have none" if (count := identities.count("")) else ""
-        say(f"Labels   {some(known)}: the identities, from {source}{unknown}")
+        say(f"Labels   {format_truncated(known)}: the identities, from {source}{unknown}")
     return identities
 
 
@@ -86,7 +86,10 @@ def _label_file_in(folder: Path) -> Path | None:
                 read_table(path, ["path", "identity"], may_be_empty=["identity"], report=lambda _: None)
                 found.append(path)
     if len(found) > 1:
-        warn(f"{folder} has several label files: {some([path.name for path in found])}. To use one, name it instead.")
+        warn(
+            f"{folder} has several label files: {format_truncated([path.name for path in found])}. To use one, "
+            "name it instead."
+        )
     return found[0] if len(found) == 1 else None
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from lightning_recipes.base.console import say
-from lightning_recipes.base.errors import Damaged, RecipeError, some
+from lightning_recipes.base.errors import Damaged, RecipeError, format_truncated
 from lightning_recipes.base.outputs import csv_header, prepare_outputs
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.text import write_csv
@@ -87,8 +87,8 @@ def _reusable(folder: Path, model: Reidentifier, source: Path, identities: dict[
         ]
         if lost:
             raise RecipeError(
-                f"The identities in {folder / storage.TABLE} were edited, and those of {some(lost, 3)} would be "
-                "lost. Put them in a label file, choose another output, or add overwrite=true to lose them."
+                f"The identities in {folder / storage.TABLE} were edited, and those of {format_truncated(lost, 3)} "
+                "would be lost. Put them in a label file, choose another output, or add overwrite=true to lose them."
             )
     if maker == model.model_id:
         return entries

@@ -49,7 +49,7 @@ def copy_overlap(source: Any, given: range, target: Tensor, wanted: range) -> No
 
 def save(folder: Path, weight: Tensor, held: range, num_classes: int, optimizer: Optimizer | None) -> None:
     """`weight` has the rows of `held`. Of a replicated head, too, each rank writes only its share."""
-    if ranks.once(lambda: any(folder.glob("rows-*"))):
+    if ranks.run_on_rank_zero(lambda: any(folder.glob("rows-*"))):
         raise RecipeError(f"{folder} holds a saved head already. Save to a new folder, then remove the old one.")
     state = optimizer.state.get(weight, {}) if optimizer else {}
     tensors = {"weight": weight.detach()} | {_STATE + key: value for key, value in state.items() if value is not None}

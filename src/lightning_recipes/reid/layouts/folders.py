@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.findings import Findings, as_keys
 from lightning_recipes.data.formats.database import Database
 from lightning_recipes.data.formats.datasets import Datasets
@@ -76,8 +76,8 @@ class IdentityWalker(Walker):
             return self._read_named(folder.path, False, names)
         if loose := [name for name in folder.images if not self.is_left_out(name)]:
             self.findings.errors.append(
-                f"{folder.path} has images with no identity: {some(loose)}. List them in a CSV file of path, identity "
-                f"and camera, or say where their names have it, as in {as_keys(pattern='{label}_*')}"
+                f"{folder.path} has images with no identity: {format_truncated(loose)}. List them in a CSV file of "
+                f"path, identity and camera, or say where their names have it, as in {as_keys(pattern='{label}_*')}"
             )
         return _table(folder.path, ((name, name.partition("/")[0], None) for name in names if "/" in name), None)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.text import read_text
 from lightning_recipes.data.labels.rows import FileFinder
 from lightning_recipes.data.listing import IMAGE_SUFFIXES, FileList, ImageList, image_files
@@ -89,7 +89,7 @@ def _found(finder: FileFinder, written: str, path: Path, line: int) -> str:
         return written
     found = [finder.names[position] for position in finder.find(written)]
     if len(found) > 1:
-        raise RecipeError(f"{path}, line {line}: {written} fits {some(found, 3)}. Write the paths in full.")
+        raise RecipeError(f"{path}, line {line}: {written} fits {format_truncated(found, 3)}. Write the paths in full.")
     if not found:
         raise RecipeError(f"{path}, line {line}: there is no image {written} under {path.parent}.")
     return found[0]

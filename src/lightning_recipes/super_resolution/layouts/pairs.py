@@ -9,7 +9,7 @@ from itertools import repeat
 from pathlib import Path
 from typing import cast
 
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.findings import as_keys
 from lightning_recipes.data.labels.sources import Folder
 from lightning_recipes.data.listing import SETS, FileList, image_files, sets_named, subfolders
@@ -111,7 +111,9 @@ class PairWalker(Walker):
         if any(len(names) > 1 for names in found.values()) or (None in found and len(found) > 1):
             names = sorted(name for names in found.values() for name in names)
             fix = f"Name one, as in {as_keys(root=folder / names[0])}"
-            raise RecipeError(f"{folder} holds several sets of high-resolution images: {some(names)}. {fix}")
+            raise RecipeError(
+                f"{folder} holds several sets of high-resolution images: {format_truncated(names)}. {fix}"
+            )
         return {split or "train": partial(self._read_high, folder, name) for split, [name] in found.items()}
 
     def _read_high(self, folder: Path, name: str) -> SampleTable:
@@ -153,7 +155,7 @@ class PairWalker(Walker):
             if len(files) == 1:
                 partners[name] = files[0]
             elif files:
-                self.findings.errors.append(f"{high / name} has several partners in {low}: {some(files)}.")
+                self.findings.errors.append(f"{high / name} has several partners in {low}: {format_truncated(files)}.")
             else:
                 self.findings.missing.append(f"{high / name} has no partner in {low}.")
         return partners
@@ -213,7 +215,7 @@ class PairWalker(Walker):
             if fitting and len(fitting) == 1:
                 partners[name] = fitting[0]
             elif fitting:
-                findings.errors.append(f"{folder / name} has several partners: {some(fitting)}.")
+                findings.errors.append(f"{folder / name} has several partners: {format_truncated(fitting)}.")
             elif is_marked or name in paired:
                 findings.missing.append(f"{folder / name} has no partner for data.scale={scale}.")
             else:
@@ -316,5 +318,7 @@ def _low_folder(folder: Path, high: str, scale: int) -> Path | None:
         raise RecipeError(f"{low} holds no inputs for data.scale={scale}. Set data.scale={other}. {bicubic}")
     fix = as_keys(pair_names=[fitting[0].relative_to(folder).as_posix() if fitting else strays[0], high])
     if fitting:
-        raise RecipeError(f"{folder} holds several sets of ×{scale} inputs: {some(fitting)}. Name one, as in {fix}")
+        raise RecipeError(
+            f"{folder} holds several sets of ×{scale} inputs: {format_truncated(fitting)}. Name one, as in {fix}"
+        )
     raise RecipeError(f"{folder / strays[0]} seems to hold inputs. To use them, add {fix}. {bicubic}")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_recipes.base.console import say
-from lightning_recipes.base.errors import RecipeError, some
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.splits.reader import Splits
 from lightning_recipes.data.table import SampleTable
@@ -59,7 +59,7 @@ def usable(
         elif len(small) == len(found.images):
             findings.errors.append(f"No {name} image is large enough. {small[0]}")
         elif small:
-            say(f"Left out as too small: {some([found.images.where(position) for position in small], 100)}")
+            say(f"Left out as too small: {format_truncated([found.images.where(position) for position in small], 100)}")
         kept[name] = found.subset(~np.isin(np.arange(len(found.images)), list(small)))
     return kept
 
