@@ -1,4 +1,4 @@
-"""`sr_photo` beside `sr_small` on worn and clean Set5, and `denoise` beside DnCNN on Set12 with noise.
+"""`sr_photo` beside `sr_small` on degraded and clean Set5, and `denoise` beside DnCNN on Set12 with noise.
 
 Each recipe trains on imagenet-photos. Its cost is the CPU time of the whole command on one thread.
 """
@@ -58,13 +58,13 @@ def main() -> None:
         if given.only:
             return
         cost = {name: f"{value:.0f} ({value / seconds['sr_small']:.2f}×)" for name, value in seconds.items()}
-        sets = {"data.val_root": {"worn": str(restoration / "Set5-worn"), "clean": str(given.data / "Set5")}}
+        sets = {"data.val_root": {"degraded": str(restoration / "Set5-worn"), "clean": str(given.data / "Set5")}}
         upscalers = {name: evaluate(runs / name, sets).metrics for name in RECIPES[:2]}
         noisy, dncnn = {"data.root": restoration / "Set12-noisy"}, restoration / "dncnn_25.pth"
         ours, theirs = (evaluate(model, noisy).metrics for model in (runs / "denoise", dncnn))
 
     def both(scores: dict[str, float], metric: str) -> list[str]:
-        return [f"{scores[f'val/{name}/{metric}']:.3f}" for name in ("worn", "clean")]
+        return [f"{scores[f'val/{name}/{metric}']:.3f}" for name in ("degraded", "clean")]
 
     rows = [["Bicubic", *both(upscalers["sr_small"], "psnr_bicubic"), ""]]
     rows += [[name, *both(scores, "psnr"), cost[name]] for name, scores in upscalers.items()]

@@ -9,16 +9,16 @@ from scipy import ndimage
 from lightning_recipes import RecipeError, evaluate, load, load_recipe
 from lightning_recipes.super_resolution.config import DegradeConfig
 from lightning_recipes.super_resolution.data import SuperResolutionDataModule
-from lightning_recipes.super_resolution.pixels.degrade import Round, draw_rounds, worn
+from lightning_recipes.super_resolution.pixels.degrade import Round, degraded, draw_rounds
 from support.runs import assert_identical, weights
 from support.super_resolution import broken_and_resumed, photo, save, train_tiny
 
-WEAR = {"blur": [0.2, 2], "filters": ["box", "lanczos"], "noise": [1, 15], "jpeg": [35, 95], "second_round": 0.5}
-KEYS = {f"degrade__{key}": value for key, value in WEAR.items()}
+DEGRADATION = {"blur": [0.2, 2], "filters": ["box", "lanczos"], "noise": [1, 15], "jpeg": [35, 95], "second_round": 0.5}
+KEYS = {f"degrade__{key}": value for key, value in DEGRADATION.items()}
 
 
 def after(pixels, *rounds, part=None):
-    return worn(pixels, rounds, np.random.default_rng(0), part)
+    return degraded(pixels, rounds, np.random.default_rng(0), part)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
@@ -58,9 +58,9 @@ def test_noise_is_gaussian_and_grey_or_independent(grey, dtype, level):
 
 
 @pytest.mark.parametrize("scale", [1, 2, 3, 4])
-def test_a_patch_is_a_cut_from_the_whole_worn_image(scale):
+def test_a_patch_is_a_cut_from_the_whole_degraded_image(scale):
     sharp, generator = photo(61 * scale, 70 * scale), np.random.default_rng(scale)
-    config = DegradeConfig(**WEAR | {"noise": None})
+    config = DegradeConfig(**DEGRADATION | {"noise": None})
     for top, left in [(0, 0), (49, 58), *generator.integers(49, size=(10, 2))]:
         rounds = draw_rounds(config, scale, generator)
         patch = after(sharp, *rounds, part=[(top, top + 12), (left, left + 12)])
@@ -69,10 +69,14 @@ def test_a_patch_is_a_cut_from_the_whole_worn_image(scale):
 
 def test_draws_fill_their_ranges_and_keep_their_chances():
     generator = np.random.default_rng(0)
-    draws = [draw_rounds(DegradeConfig(**WEAR, skip=0.2), 4, generator) for _ in range(3000)]
+    draws = [draw_rounds(DegradeConfig(**DEGRADATION, skip=0.2), 4, generator) for _ in range(3000)]
     assert all(np.prod([each.shrink for each in rounds]) == 4 for rounds in draws)
     assert np.mean([len(rounds) == 2 for rounds in draws]) == pytest.approx(0.5, abs=0.03)
-    for field, bounds in (("blur", WEAR["blur"]), ("noise", WEAR["noise"]), ("quality", WEAR["jpeg"])):
+    for field, bounds in (
+        ("blur", DEGRADATION["blur"]),
+        ("noise", DEGRADATION["noise"]),
+        ("quality", DEGRADATION["jpeg"]),
+    ):
         values = [value for rounds in draws if (value := getattr(rounds[0], field))]
         assert [min(values), max(values)] == pytest.approx(bounds, abs=0.05)
         assert len(values) / len(draws) == pytest.approx(0.8, abs=0.03)
@@ -83,7 +87,7 @@ def test_some_inputs_stay_clean_and_targets_never_change(photos):
         data = SuperResolutionDataModule(photos, degrade=degrade, patch_size=8, batch_size=200, workers=0, seed=1)
         return next(iter(data.train_dataloader()))
 
-    clean, mixed = batch(), batch(**WEAR, clean=0.3)
+    clean, mixed = batch(), batch(**DEGRADATION, clean=0.3)
     assert torch.equal(clean["target"], mixed["target"])
     assert (clean["image"] == mixed["image"]).flatten(1).all(1).float().mean() == pytest.approx(0.3, abs=0.1)
 

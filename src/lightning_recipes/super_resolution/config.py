@@ -73,9 +73,9 @@ class DegradeConfig(Section):
     skip: Fraction = 0.0
     """The chance that training leaves out the blur, the noise or the JPEG, drawn for each."""
     clean: Fraction = 0.0
-    """The share of training inputs that are only shrunk by bicubic. 1 turns all wear off, in scoring too."""
+    """The share of training inputs that are only shrunk by bicubic. 1 turns all degradation off, in scoring too."""
 
-    def wears(self, scale: int) -> bool:
+    def is_active(self, scale: int) -> bool:
         """Whether any input differs from a clean one."""
         filtered = scale > 1 and self.filters != ["bicubic"]
         return self.clean < 1 and (

@@ -92,15 +92,15 @@ class SuperResolutionDataModule(SplitDataModule):
 
     def _check_inputs(self) -> None:
         for samples in self.sets:
-            if self.config.scale == 1 and not (samples.is_paired or samples.is_worn):
+            if self.config.scale == 1 and not (samples.is_paired or samples.is_degraded):
                 raise RecipeError(
                     f"The {samples.name} images have no inputs beside them, so at data.scale=1 each would be its own. "
                     "Say how they pair up with data.pair_names, or have inputs made, as with degrade.noise=25."
                 )
-            if isinstance(samples, Patches) and samples.is_paired and self.degrade.wears(self.config.scale):
+            if isinstance(samples, Patches) and samples.is_paired and self.degrade.is_active(self.config.scale):
                 warn(
-                    "degrade.* has no effect on the training pairs, whose inputs are used as they are. To have worn "
-                    "inputs made, name the folder of sharp images as data.root."
+                    "degrade.* has no effect on the training pairs, whose inputs are used as they are. To have "
+                    "degraded inputs made, name the folder of sharp images as data.root."
                 )
 
     def targets(self, train: SampleTable) -> np.ndarray:
@@ -115,7 +115,7 @@ class SuperResolutionDataModule(SplitDataModule):
         sets = ", ".join(
             f"{len(samples):,} {samples.name} {'pairs' if samples.is_paired else 'images'}" for samples in self.sets
         )
-        maker = "degrade.*" if self.degrade.wears(self.config.scale) else "bicubic"
+        maker = "degrade.*" if self.degrade.is_active(self.config.scale) else "bicubic"
         made = "" if all(samples.is_paired for samples in self.sets) else f"; {maker} makes the images' inputs"
         return f"{sets} at ×{self.config.scale}{self.origin}{made}"
 

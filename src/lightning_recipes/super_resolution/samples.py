@@ -12,7 +12,7 @@ from lightning_recipes.super_resolution.config import AugmentConfig, DegradeConf
 from lightning_recipes.super_resolution.layouts.pairs import pairs_of
 from lightning_recipes.super_resolution.pixels.bitmaps import flattened
 from lightning_recipes.super_resolution.pixels.cache import CachedImage
-from lightning_recipes.super_resolution.pixels.degrade import draw_rounds, worn
+from lightning_recipes.super_resolution.pixels.degrade import degraded, draw_rounds
 
 
 class WholeImages(Samples):
@@ -21,7 +21,7 @@ class WholeImages(Samples):
     ) -> None:
         super().__init__(name)
         self.scale, self.is_paired, self.degrade = config.scale, found.inputs is not None, degrade
-        self.is_worn = not self.is_paired and degrade.wears(config.scale)
+        self.is_degraded = not self.is_paired and degrade.is_active(config.scale)
         self.files, self.images = found.images, []
         pixel_range = as_range(config.pixel_range)
         for file, partner in pairs_of(found):
@@ -42,10 +42,12 @@ class WholeImages(Samples):
 
     def sample(self, index: int, step: int) -> dict[str, Any]:
         low, high = self.aligned(index)
-        if self.is_worn:
+        if self.is_degraded:
             # The same in every run, and with every step: an input that equals its truth would score 100 dB.
             generator = np.random.default_rng(index)
-            low = worn(high, draw_rounds(self.degrade.model_copy(update={"skip": 0}), self.scale, generator), generator)
+            low = degraded(
+                high, draw_rounds(self.degrade.model_copy(update={"skip": 0}), self.scale, generator), generator
+            )
         return _as_sample(low, high)
 
 
@@ -65,10 +67,10 @@ class Patches(WholeImages):
             pixels[top * zoom : (top + self.size) * zoom, left * zoom : (left + self.size) * zoom]
             for pixels, zoom in ((low, 1), (high, self.scale))
         ]
-        if self.is_worn and clean >= self.degrade.clean:
+        if self.is_degraded and clean >= self.degrade.clean:
             generator = np.random.default_rng(int(seed * 2**53))
             part = (top, top + self.size), (left, left + self.size)
-            pair[0] = worn(high, draw_rounds(self.degrade, self.scale, generator), generator, part)
+            pair[0] = degraded(high, draw_rounds(self.degrade, self.scale, generator), generator, part)
         patches = []
         for patch in pair:
             if grey < self.augment.grey:

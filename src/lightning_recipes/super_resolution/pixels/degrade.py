@@ -1,4 +1,4 @@
-"""Worn inputs from sharp images: blur, resizing, noise and JPEG, in the order of Real-ESRGAN (Wang et al., 2021)."""
+"""Degrades sharp images by blur, resizing, noise and JPEG, in the order of Real-ESRGAN (Wang et al., 2021)."""
 
 import math
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ def draw_rounds(config: DegradeConfig, scale: int, generator: np.random.Generato
     return [one(first, 1), one(scale // first, first)]
 
 
-def worn(
+def degraded(
     sharp: np.ndarray, rounds: Sequence[Round], generator: np.random.Generator, part: Sequence[Span] | None = None
 ) -> np.ndarray:
     """An H×W×C image of integers after the rounds, or only the rows and columns of the result that `part` names.
@@ -67,7 +67,7 @@ def worn(
     margin = (len(taps) - last.shrink) // 2
     wanted = [(start * last.shrink - margin, end * last.shrink + margin) for start, end in made]
     read = [(max(0, start), min(end, side * last.shrink)) for (start, end), side in zip(wanted, size, strict=True)]
-    pixels = worn(sharp, earlier, generator, read)
+    pixels = degraded(sharp, earlier, generator, read)
     if read != wanted:
         lacking = [(has[0] - wants[0], wants[1] - has[1]) for has, wants in zip(read, wanted, strict=True)]
         pixels = np.pad(pixels, (*lacking, (0, 0)), mode="symmetric")

@@ -1,4 +1,4 @@
-"""Worn training patches a CPU-second beside clean ones, and the share of a CPU run that making them takes.
+"""Degraded training patches a CPU-second beside clean ones, and the share of a CPU run that making them takes.
 
 Each loader has no worker. The share is of one thread's time over steps of the recipe's own network and optimizer.
 """
@@ -51,14 +51,14 @@ def main() -> None:
     torch.set_num_threads(1)
     for recipe, keys in CASES:
         photos = given.data / "imagenet-photos"
-        config, worn = loader(recipe, keys, photos)
-        # At ×1 a loader needs some wear, so all but a millionth of the patches are clean.
+        config, degraded = loader(recipe, keys, photos)
+        # At ×1 a loader needs some degradation, so all but a millionth of the patches are clean.
         clean = loader(recipe, keys | {"degrade.clean": 1 - 1e-6}, photos)[1]
-        rates = [patches_a_second(batches, given.batches) for batches in (clean, worn)]
-        shares = [waiting(config, batches, max(1, given.batches // 10)) for batches in (clean, worn)]
+        rates = [patches_a_second(batches, given.batches) for batches in (clean, degraded)]
+        shares = [waiting(config, batches, max(1, given.batches // 10)) for batches in (clean, degraded)]
         name = f"{recipe}, ×{config.data.scale}, patches of {config.data.patch_size}"
         rows.append([name, *(f"{rate:,.0f}" for rate in rates), *(f"{share:.1%}" for share in shares)])
-    print_table(["", "Clean patches/s", "Worn patches/s", "Waiting, clean", "Waiting, worn"], rows)
+    print_table(["", "Clean patches/s", "Degraded patches/s", "Waiting, clean", "Waiting, degraded"], rows)
 
 
 if __name__ == "__main__":
