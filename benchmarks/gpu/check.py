@@ -24,10 +24,9 @@ from benchmarks.gpu.timings import Plan, Skipped
 from lightning_recipes import Interrupted, Run, evaluate, predict, protect, train
 from lightning_recipes.base import ranks
 from lightning_recipes.engine.distributed.hardware import Hardware
-from lightning_recipes.engine.distributed.launch import free_port
-from lightning_recipes.engine.distributed.rendezvous import join_group
-from lightning_recipes.engine.distributed.strategy import RepeatableDDP
+from lightning_recipes.engine.distributed.launch import free_port, join_group
 from lightning_recipes.engine.distributed.watchdog import watching
+from lightning_recipes.engine.trainer import RepeatableDDP
 from lightning_recipes.reid import ReidModule
 
 # What each demo's recipe says that it reaches: a score, and the number or the other score that it must beat.

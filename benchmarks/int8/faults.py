@@ -3,7 +3,7 @@
 from benchmarks.common import print_table
 from benchmarks.int8.common import int8_parser, photos, protected_file
 from lightning_recipes import faults
-from lightning_recipes.int8.codes import SCHEMES
+from lightning_recipes.int8.storage import SCHEMES
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from benchmarks.common import print_table, resident
 from lightning_recipes.base.memory import keep_freed_memory
-from lightning_recipes.core.optimization.optimizers import build_optimizer
+from lightning_recipes.core.optimization import build_optimizer
 from lightning_recipes.reid.head.rowwise import gradient_values
 from lightning_recipes.reid.head.sharded import ShardedHead
 from lightning_recipes.schema.optimizer import OptimizerConfig

@@ -12,8 +12,8 @@ import pytorch_lightning as pl
 
 from benchmarks.common import parser, print_table
 from lightning_recipes import load_recipe, train
-from lightning_recipes.engine.callbacks.checkpoint_schedule import CheckpointSchedule
-from lightning_recipes.engine.callbacks.guard import Guard
+from lightning_recipes.engine.callbacks.checkpointing import CheckpointSchedule
+from lightning_recipes.engine.callbacks.nonfinite import NonFiniteGuard
 
 QUIET = {"trainer.enable_progress_bar": False, "trainer.devices": 1}
 guard_seconds: dict[int, float] = defaultdict(float)
@@ -43,7 +43,7 @@ def timed(hook: Callable[..., None]) -> Callable[..., None]:
 
 def main() -> None:
     photos = parser(__doc__).parse_args().data / "imagenet-photos"
-    for kind in (Guard, CheckpointSchedule):
+    for kind in (NonFiniteGuard, CheckpointSchedule):
         for name in ("on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"):
             setattr(kind, name, timed(getattr(kind, name)))
     watched = QUIET | {"callbacks.watch._target_": f"{__name__}.Watch", "trainer.accelerator": "cpu"}

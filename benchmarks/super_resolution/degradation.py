@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.common import native_bf16, parser, print_table
 from lightning_recipes import load_recipe
-from lightning_recipes.core.optimization.optimizers import build_optimizer
+from lightning_recipes.core.optimization import build_optimizer
 from lightning_recipes.super_resolution import SuperResolutionDataModule, SuperResolutionModule
 
 CASES = [("sr_photo", {}), ("sr_photo", {"data.scale": 4, "data.patch_size": 64}), ("denoise", {})]

@@ -1,9 +1,8 @@
 """What a task of your own is built from. Other internal names may change between releases."""
 
 from lightning_recipes.base.text import write_csv
-from lightning_recipes.core.data import TaskDataModule
+from lightning_recipes.core.data import ImageDataModule, TaskDataModule
 from lightning_recipes.core.facts import Facts, Inventory
-from lightning_recipes.core.image_data import ImageDataModule
 from lightning_recipes.core.module import TaskModule
 from lightning_recipes.core.pictures import Chart, Gallery, Grid, tile, training_samples
 from lightning_recipes.core.predictor import Predictor, as_list

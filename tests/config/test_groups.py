@@ -14,7 +14,7 @@ from lightning_recipes import RecipeError, list_recipes, load_recipe
 from lightning_recipes.config.files import list_groups
 from lightning_recipes.config.overrides import flatten
 from lightning_recipes.config.spelling import TRAINER_ARGUMENTS
-from lightning_recipes.core.optimization.optimizers import optimizer_call
+from lightning_recipes.core.optimization import optimizer_call
 
 
 def plain_hydra(*overrides):

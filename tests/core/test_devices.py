@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from lightning_recipes.classification.teacher import Teacher
-from lightning_recipes.core.optimization.optimizers import build_optimizer
-from lightning_recipes.engine.undo import StepUndo
+from lightning_recipes.core.optimization import build_optimizer
+from lightning_recipes.engine.callbacks.nonfinite import StepUndo
 from lightning_recipes.schema.optimizer import OptimizerConfig
 from lightning_recipes.schema.spec import InputSpec
 from support.classification import noisy_network, plain_network

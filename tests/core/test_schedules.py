@@ -5,8 +5,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from lightning_recipes.core.optimization.optimizers import build_optimizer, parameter_groups
-from lightning_recipes.core.optimization.schedules import learning_rate
+from lightning_recipes.core.optimization import build_optimizer, learning_rate, parameter_groups
 from lightning_recipes.schema.optimizer import OptimizerConfig, ScheduleConfig
 from support.classification import train_tiny
 from support.runs import logged

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lightning_recipes import RecipeError, Run, train
-from lightning_recipes.engine.callbacks import guard
+from lightning_recipes.engine.callbacks import nonfinite
 from support.classification import tiny
 from support.devices import Reads
 from support.faults import callback
@@ -60,14 +60,14 @@ def test_running_out_of_memory_names_the_keys_that_help(colours):
 )
 def test_on_a_gpu_the_guard_skips_a_step_without_reading_its_flag(more, waits, colours, monkeypatch):
     """An unfused optimizer's first step is the exception."""
-    reads, decide = Reads(), guard.Guard.on_before_optimizer_step
+    reads, decide = Reads(), nonfinite.NonFiniteGuard.on_before_optimizer_step
 
     def counted(*arguments):
         with reads:
             decide(*arguments)
 
-    monkeypatch.setattr(guard, "_is_on_host", lambda module: False)
-    monkeypatch.setattr(guard.Guard, "on_before_optimizer_step", counted)
+    monkeypatch.setattr(nonfinite, "_is_on_host", lambda module: False)
+    monkeypatch.setattr(nonfinite.NonFiniteGuard, "on_before_optimizer_step", counted)
     settings = tiny(colours, "noisy_network", checkpointing__keep_every_steps=1, **more)
     run = train("demo_classify", settings | callback("Poison", steps=[3]))
     assert reads.count == waits

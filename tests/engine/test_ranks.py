@@ -3,7 +3,7 @@ import timm
 import torch
 
 from lightning_recipes import RecipeError, evaluate
-from lightning_recipes.engine.plugins import SyncBatchNorm
+from lightning_recipes.engine.trainer import SyncBatchNorm
 from support.classification import plain_network, train_tiny, write_classes
 from support.runs import assert_identical, logged, on_ranks, weights
 from support.scenarios import train_and_score

@@ -121,7 +121,7 @@ def test_simulated_stored_and_pickled_networks_agree():
     network, images = Residual(3), torch.randn(4, 3, 12, 12)
     layers.simulate(network)
     network(images)
-    layers.update_ranges(layers.parts(network, layers.Range), 0.9)
+    layers.update_ranges(layers.layers_of_type(network, layers.Range), 0.9)
     stored = pickle.loads(pickle.dumps(layers.stored_copy(network)))
     assert_identical(stored(images), network.eval()(images))
     assert not any(key.endswith("master") for key in stored.state_dict())

@@ -3,7 +3,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from lightning_recipes.int8.codes import IN_PLACE, SCHEMES, SECDED, flipped, random_flips
+from lightning_recipes.int8.storage import IN_PLACE, SCHEMES, SECDED, flipped, random_flips
 
 
 def random_blocks(count, seed=0):

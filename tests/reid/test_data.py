@@ -8,11 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from lightning_recipes import RecipeError, check
-from lightning_recipes.reid.augment import for_training
 from lightning_recipes.reid.config import AugmentConfig
-from lightning_recipes.reid.data import ReidDataModule
+from lightning_recipes.reid.data import IdentityBatches, ReidDataModule, for_training
 from lightning_recipes.reid.retrieval import has_match
-from lightning_recipes.reid.sampling import IdentityBatches
 from lightning_recipes.schema.spec import InputSpec
 from support.reid import write_identities, write_image, write_market
 

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_recipes.base import ranks
 from lightning_recipes.reid.head.sharded import ShardedHead
-from lightning_recipes.reid.triplet import batch_hard_triplet
+from lightning_recipes.reid.module import batch_hard_triplet
 from support.reid_head import NAMES, dense_logits, dense_loss, whole
 from support.runs import assert_identical, on_each
 

@@ -7,8 +7,7 @@ from sklearn.metrics import average_precision_score
 from torch.nn import functional
 
 from lightning_recipes.reid.config import ScoringConfig
-from lightning_recipes.reid.metrics import retrieval_scores
-from lightning_recipes.reid.reranking import reranked_similarity
+from lightning_recipes.reid.metrics import reranked_similarity, retrieval_scores
 
 
 def test_a_case_worked_by_hand():

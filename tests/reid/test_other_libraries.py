@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from lightning_recipes import RecipeError, load, train
-from lightning_recipes.reid.backbones.iresnet import DEPTHS, IResNet
+from lightning_recipes.reid.networks import DEPTHS, IResNet
 from support.reid import write_market
 
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (50, 30, 3), np.uint8))

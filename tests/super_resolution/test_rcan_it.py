@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from lightning_recipes import export, load, load_recipe
-from lightning_recipes.core.optimization.optimizers import build_optimizer
+from lightning_recipes.core.optimization import build_optimizer
 from lightning_recipes.super_resolution import RCAN, SuperResolutionDataModule
 from lightning_recipes.super_resolution.pixels.resize import downscale
 from support.runs import assert_identical, weights

@@ -10,9 +10,9 @@ import torch
 
 from lightning_recipes.base.memory import keep_freed_memory
 from lightning_recipes.classification.metrics import record
-from lightning_recipes.core.scoring.records import Recorder
+from lightning_recipes.core.scoring import Recorder
 from lightning_recipes.reid.config import ScoringConfig
-from lightning_recipes.reid.reranking import reranked_similarity
+from lightning_recipes.reid.metrics import reranked_similarity
 
 
 def _peak():

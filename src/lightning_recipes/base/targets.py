@@ -40,6 +40,17 @@ def takes_any(function: Callable[..., Any]) -> bool:
     return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
 
 
+def argument_names(kind: type) -> set[str]:
+    """Returns the arguments that a class takes, including what its `**kwargs` pass on to its bases."""
+    names: set[str] = set()
+    for base in (base for base in kind.__mro__ if "__init__" in vars(base)):
+        spec = inspect.getfullargspec(vars(base)["__init__"])
+        names |= {*spec.args[1:], *spec.kwonlyargs}
+        if not spec.varkw:
+            break
+    return names
+
+
 def check_arguments(
     function: Callable[..., Any], arguments: Iterable[str], prefix: str, also: Iterable[str] = ()
 ) -> None:

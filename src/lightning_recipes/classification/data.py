@@ -18,9 +18,8 @@ from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.classification.layouts.demo import write_digits
 from lightning_recipes.classification.layouts.folders import ClassificationSplits
 from lightning_recipes.classification.samples import ClassSamples, class_positions
-from lightning_recipes.core.data import TaskDataModule
+from lightning_recipes.core.data import SplitDataModule, TaskDataModule
 from lightning_recipes.core.facts import Inventory
-from lightning_recipes.core.split_data import SplitDataModule
 from lightning_recipes.data.formats.datasets import Datasets, take_datasets
 from lightning_recipes.data.samples import Batch, Samples
 from lightning_recipes.data.sampling import ScoreDraws, TrainDraws, per_device_batch

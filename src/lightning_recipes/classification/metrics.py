@@ -17,8 +17,7 @@ from torchmetrics.classification import MulticlassAccuracy
 from lightning_recipes.base.console import text_table
 from lightning_recipes.base.errors import format_truncated
 from lightning_recipes.classification.confidence.outcomes import ranked_logits
-from lightning_recipes.core.scoring.metrics import exact
-from lightning_recipes.core.scoring.records import Records
+from lightning_recipes.core.scoring import Records, compute_on_full_set
 
 _LISTED = 10
 _Z = NormalDist().inv_cdf(0.975)
@@ -74,10 +73,10 @@ def scores(metrics: Any, records: Records) -> dict[str, float]:
     """`metrics` is what `classification_metrics` gives."""
     guesses, labels = records["guesses"], records["label"]
     return {
-        "loss": exact(metrics["loss"], records["loss"]),
-        "top1": exact(metrics["top1"], guesses[:, 0], labels),
-        "top5": exact(metrics["top5"], (guesses == labels[:, None]).any(1)),
-        "balanced_accuracy": exact(metrics["balanced_accuracy"], guesses[:, 0], labels),
+        "loss": compute_on_full_set(metrics["loss"], records["loss"]),
+        "top1": compute_on_full_set(metrics["top1"], guesses[:, 0], labels),
+        "top5": compute_on_full_set(metrics["top5"], (guesses == labels[:, None]).any(1)),
+        "balanced_accuracy": compute_on_full_set(metrics["balanced_accuracy"], guesses[:, 0], labels),
     }
 
 

@@ -31,11 +31,11 @@ from lightning_recipes.classification.multi_label import metrics as tag_metrics
 from lightning_recipes.classification.networks import all_logits, build_classifier, logits_and_features
 from lightning_recipes.classification.probe import ProbeStart
 from lightning_recipes.classification.teacher import Teacher
+from lightning_recipes.core.averaging import AveragingModule
 from lightning_recipes.core.data import TaskDataModule
-from lightning_recipes.core.optimization.averaging import AveragingModule
-from lightning_recipes.core.optimization.losses import Loss, parse_loss
+from lightning_recipes.core.optimization import Loss, parse_loss
 from lightning_recipes.core.overriding import is_ours
-from lightning_recipes.core.scoring.records import Records
+from lightning_recipes.core.scoring import Records
 from lightning_recipes.data.samples import images_and_labels
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY
 from lightning_recipes.networks.probing import choose_memory_format, evaluating, output_of

@@ -23,8 +23,8 @@ from lightning_recipes.config.overrides import Overrides, as_mapping
 from lightning_recipes.data.formats.finding import is_pattern
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.engine.distributed.hardware import choose_hardware
-from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.opening import Model, ModelPath, find_source
+from lightning_recipes.engine.process import translate_errors
 from lightning_recipes.reporting.audit import write_audit_page
 from lightning_recipes.reporting.rendering import is_page
 from lightning_recipes.schema.data import DataConfig

@@ -11,15 +11,13 @@ from lightning_recipes.base.paths import absolute
 from lightning_recipes.commands.unused_keys import warn_of_unused
 from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping
-from lightning_recipes.core.task import full_name
+from lightning_recipes.core.task import resolve_monitor
 from lightning_recipes.engine.distributed.hardware import Hardware, choose_hardware
 from lightning_recipes.engine.distributed.launch import on_every_rank
-from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.opening import Model, ModelPath, Source, find_source
-from lightning_recipes.engine.process import quiet_lightning
+from lightning_recipes.engine.process import quiet_lightning, translate_errors
 from lightning_recipes.engine.run_folder.result import Result, versions
-from lightning_recipes.engine.scoring import score
-from lightning_recipes.engine.trainer import check_trainer
+from lightning_recipes.engine.trainer import check_trainer, score
 
 
 def evaluate(
@@ -96,5 +94,5 @@ def _evaluate(source: Source, hardware: Hardware, split: str) -> Result:
 def _monitor_among(scores: dict[str, float], sets: list[str], monitor: str) -> str:
     """The run's monitor as it is called here: the set may be another, and only one variant of the weights is scored."""
     metric = monitor.rpartition("/")[2]
-    names = [full_name(f"val/{name}", sets) for name in (metric, metric.rpartition("_")[0])]
+    names = [resolve_monitor(f"val/{name}", sets) for name in (metric, metric.rpartition("_")[0])]
     return next((name for name in (monitor, *names) if name in scores), names[0])

@@ -23,8 +23,7 @@ from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping
 from lightning_recipes.engine.opening import ModelPath
 from lightning_recipes.int8 import layers
-from lightning_recipes.int8.codes import SCHEMES, flipped, random_flips
-from lightning_recipes.int8.storage import from_blocks, to_blocks
+from lightning_recipes.int8.storage import SCHEMES, flipped, from_blocks, random_flips, to_blocks
 
 Scheme = Literal["none", "parity", "secded", "in_place"]
 
@@ -120,7 +119,7 @@ def _is_own(path: Path) -> bool:
 
 
 def _sweep(classifier: OpenedClassifier, network: nn.Module, options: FaultOptions) -> Iterator[FaultResult]:
-    integers = [layer.integers for layer in layers.parts(network, layers.Stored)]
+    integers = [layer.integers for layer in layers.layers_of_type(network, layers.Stored)]
     clean, clean_top1 = to_blocks(integers), classifier.top1(network)
     stored = {name: SCHEMES[name].encode(clean) for name in options.schemes}
     for rate, name in product([0.0, *sorted(set(options.rates))], stored):

@@ -21,9 +21,9 @@ from lightning_recipes.classification.networks import all_logits
 from lightning_recipes.classification.task import Classification
 from lightning_recipes.data.sampling import limited
 from lightning_recipes.engine.distributed.hardware import choose_hardware
-from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.opened_model import OpenedModel
 from lightning_recipes.engine.opening import Source
+from lightning_recipes.engine.process import translate_errors
 from lightning_recipes.int8 import arithmetic, calibration, layers
 from lightning_recipes.networks.probing import choose_memory_format
 from lightning_recipes.schema.tasks import find_task
@@ -49,7 +49,7 @@ class OpenedClassifier(OpenedModel):
 
     def constrained(self, images: int, limits: arithmetic.Limits = arithmetic.block_limits) -> nn.Module:
         """The stored network that meets the constraint. What is not trained so is fitted, on so many images."""
-        network, stored = self.network, layers.parts(self.network, layers.Stored)
+        network, stored = self.network, layers.layers_of_type(self.network, layers.Stored)
         if not stored or any(arithmetic.count_large(layer.integers) for layer in stored):
             say("Fitting each channel's scale to the constraint")
             network = calibration.fitted(network, limits)

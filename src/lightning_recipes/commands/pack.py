@@ -32,8 +32,7 @@ from lightning_recipes.data.images import read_image
 from lightning_recipes.data.loading import in_workers
 from lightning_recipes.data.survey import SAMPLED, conversion_losses
 from lightning_recipes.data.table import SampleTable
-from lightning_recipes.engine.failures import translate_errors
-from lightning_recipes.engine.process import quiet_lightning
+from lightning_recipes.engine.process import quiet_lightning, translate_errors
 from lightning_recipes.schema.data import GroupBy, LowAndHigh, TagKeys
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import as_range

@@ -23,8 +23,8 @@ from lightning_recipes.data.scanning import decode_all
 from lightning_recipes.data.survey import warn_of_conversion
 from lightning_recipes.data.table import ReadOptions
 from lightning_recipes.engine.distributed.hardware import choose_hardware
-from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.opening import Model, ModelPath, Source, find_source
+from lightning_recipes.engine.process import translate_errors
 from lightning_recipes.schema.data import DataConfig
 from lightning_recipes.schema.recipe import PredictOptions
 from lightning_recipes.schema.section import Section, fields

@@ -107,5 +107,8 @@ def _describe(classifier: OpenedClassifier, metrics: dict[str, float]) -> Descri
 
 
 def _sizes(network: nn.Module, path: Path) -> str:
-    count, size = sum(layer.integers.numel() for layer in layers.parts(network, layers.Stored)), path.stat().st_size
+    count, size = (
+        sum(layer.integers.numel() for layer in layers.layers_of_type(network, layers.Stored)),
+        path.stat().st_size,
+    )
     return f"{count:,} weights at one byte each, and {size - count:,} bytes for the other tensors and the header."

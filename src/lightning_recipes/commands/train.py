@@ -12,20 +12,17 @@ from lightning_recipes.base.errors import Interrupted, RecipeError, first_line
 from lightning_recipes.commands.unused_keys import warn_of_idle
 from lightning_recipes.config.compose import Recipe, load_recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping
-from lightning_recipes.core.optimization.optimizers import check_optimizer
-from lightning_recipes.core.optimization.schedules import scheduler_call
+from lightning_recipes.core.optimization import check_optimizer, scheduler_call
 from lightning_recipes.core.pictures import Picture
 from lightning_recipes.data.sampling import per_device_batch
 from lightning_recipes.engine.distributed.hardware import Hardware, choose_hardware
 from lightning_recipes.engine.distributed.launch import on_every_rank
-from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.job import Job
 from lightning_recipes.engine.opening import require_trusted_network
-from lightning_recipes.engine.parts import part_classes
-from lightning_recipes.engine.process import quiet_lightning
+from lightning_recipes.engine.process import quiet_lightning, translate_errors
 from lightning_recipes.engine.run_folder.finishing import add_final_facts
 from lightning_recipes.engine.run_folder.result import Run
-from lightning_recipes.engine.trainer import check_trainer
+from lightning_recipes.engine.trainer import check_trainer, import_section
 from lightning_recipes.reporting.pictures import draw_pictures
 from lightning_recipes.schema.recipe import RecipeConfig
 
@@ -60,8 +57,8 @@ def _check(config: RecipeConfig, hardware: Hardware) -> None:
     check_optimizer(config.optimizer)
     if config.schedule.target:
         scheduler_call(config.schedule)
-    part_classes(config.logger, "logger", Logger)
-    part_classes(config.callbacks, "callbacks", pl.Callback)
+    import_section(config.logger, "logger", Logger)
+    import_section(config.callbacks, "callbacks", pl.Callback)
 
 
 def _run(config: RecipeConfig, hardware: Hardware) -> Run:

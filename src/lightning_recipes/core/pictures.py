@@ -1,19 +1,23 @@
 """What a task shows in a report. It is plain data: the report does the drawing and the escaping."""
 
+from __future__ import annotations
+
 import base64
 import io
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from PIL import Image
 from pydantic import BaseModel
 from torch import Tensor
 
-from lightning_recipes.core.data import TaskDataModule
-from lightning_recipes.core.module import TaskModule
 from lightning_recipes.data.images import read_image
 from lightning_recipes.data.samples import Samples
 from lightning_recipes.data.sampling import Draw
+
+if TYPE_CHECKING:  # `predict` starts without Lightning.
+    from lightning_recipes.core.data import TaskDataModule
+    from lightning_recipes.core.module import TaskModule
 
 
 class Tile(BaseModel):

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 from torch import nn
 
 from lightning_recipes.base.errors import RecipeError, nearest
-from lightning_recipes.base.targets import import_target, with_objects
+from lightning_recipes.base.targets import argument_names, import_target, with_objects
 from lightning_recipes.core.facts import Facts, Inventory
 from lightning_recipes.core.predictor import Predictor
-from lightning_recipes.core.saving.hyperparameters import argument_names
 from lightning_recipes.data.listing import FileList
 from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.networks.checkpoints import Checkpoint
@@ -186,7 +185,7 @@ class Task(ABC, Generic[C, F]):
     @cached_property
     def _added_directions(self) -> dict[str, Any]:
         """Of `metrics.*`. Building each once also finds a bad argument before the data is read."""
-        from lightning_recipes.core.scoring.metrics import build_metric, direction_of
+        from lightning_recipes.core.scoring import build_metric, direction_of
 
         found = {}
         for name, part in ((name, part) for name, part in self.config.metrics.items() if part):
@@ -216,7 +215,7 @@ class Task(ABC, Generic[C, F]):
         return arguments | added | with_objects(config.module.arguments, "module")
 
 
-def full_name(monitor: str, sets: list[str]) -> str:
+def resolve_monitor(monitor: str, sets: list[str]) -> str:
     """With named validation sets, `val/METRIC` means the first set's."""
     name, _, metric = monitor.rpartition("/")
     if name in sets or not sets:

@@ -3,12 +3,14 @@
 import shlex
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.callbacks import LearningRateFinder, ProgressBar
 from torch import nn
 
-from lightning_recipes.base import ranks
+from lightning_recipes.base import internals, ranks
 from lightning_recipes.base.console import printable, say, warn
 from lightning_recipes.base.errors import Interrupted, RecipeError, first_line
 from lightning_recipes.base.paths import utf8_name
@@ -17,24 +19,20 @@ from lightning_recipes.config.writing import as_yaml
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.facts import Facts
 from lightning_recipes.core.module import TaskModule
-from lightning_recipes.core.scoring.records import Records
-from lightning_recipes.core.task import Task, full_name
+from lightning_recipes.core.scoring import Records
+from lightning_recipes.core.task import Task, resolve_monitor
 from lightning_recipes.data.sampling import limited, seed_generators
-from lightning_recipes.engine.callbacks.checkpoint_schedule import CheckpointSchedule
-from lightning_recipes.engine.callbacks.checkpointer import Checkpointer
-from lightning_recipes.engine.callbacks.guard import Guard
-from lightning_recipes.engine.callbacks.progress import RunProgressBar, ScoreLine
-from lightning_recipes.engine.callbacks.throughput import Throughput
-from lightning_recipes.engine.compiling import compile_network
+from lightning_recipes.engine.callbacks.checkpointing import Checkpointer, CheckpointSchedule
+from lightning_recipes.engine.callbacks.nonfinite import NonFiniteGuard
+from lightning_recipes.engine.callbacks.progress import RunProgressBar, ScoreLine, Throughput
 from lightning_recipes.engine.distributed.hardware import Hardware
-from lightning_recipes.engine.failures import translate_errors
-from lightning_recipes.engine.parts import build_parts
+from lightning_recipes.engine.process import translate_errors
 from lightning_recipes.engine.run_folder.folder import RunFolder
 from lightning_recipes.engine.run_folder.logs import MetricsTable, outside_loggers, tensorboard_logger
 from lightning_recipes.engine.run_folder.result import Result, Run
 from lightning_recipes.engine.run_folder.summary import Summary
 from lightning_recipes.engine.run_folder.verdict import doubts
-from lightning_recipes.engine.trainer import build_trainer, fit_arguments
+from lightning_recipes.engine.trainer import build_trainer, fit_arguments, instantiate_section
 from lightning_recipes.networks.allocation import build_for
 from lightning_recipes.networks.checkpoints import Description, read_checkpoint
 from lightning_recipes.networks.layers import freeze
@@ -93,7 +91,7 @@ class Job:
         self._index_data(spec)
         facts = self.data.facts
         config.monitor = task.monitor_for(self.data)
-        self.monitor = full_name(config.monitor, [samples.name for samples in self.data.scored_sets["val"]])
+        self.monitor = resolve_monitor(config.monitor, [samples.name for samples in self.data.scored_sets["val"]])
         self.steps_per_epoch = limited(self.data.steps_per_epoch(), limits.limit_train_batches)
         total_steps = limits.max_steps or self.steps_per_epoch * (limits.max_epochs or 0)
         if self.resumed and total_steps <= self.description.step:
@@ -166,10 +164,10 @@ class Job:
             self._write_result("running")
             throughput.lap()
 
-        guard = Guard(config.optimizer.max_skipped_steps, config.optimizer.loss_scale == "dynamic")
+        guard = NonFiniteGuard(config.optimizer.max_skipped_steps, config.optimizer.loss_scale == "dynamic")
         self.saving = CheckpointSchedule(config, self.monitor, self.direction, checkpointer, table, guard, after_save)
         monitor = self.monitor, self.direction
-        theirs = list(build_parts(config.callbacks, "callbacks", pl.Callback, folder, monitor=monitor).values())
+        theirs = list(instantiate_section(config.callbacks, "callbacks", pl.Callback, folder, monitor=monitor).values())
         if self.resumed:  # The checkpoint holds the rate that was found.
             theirs = [callback for callback in theirs if not isinstance(callback, LearningRateFinder)]
         wants_bar = config.trainer.enable_progress_bar and not any(isinstance(each, ProgressBar) for each in theirs)
@@ -225,3 +223,27 @@ class Job:
 
     def _write_result(self, status: str, error: str | None = None) -> Result | None:
         return self.folder.write_result(status, self.monitor, self.direction, self.description.step, error)
+
+
+_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+
+
+def compile_network(module: TaskModule, config: RecipeConfig) -> None:
+    """Only training is compiled.
+
+    Scoring has shapes of its own, and calls the network twice for a flip or for tiles. Under CUDA graphs the second
+    call would overwrite the output of the first.
+    """
+    if not config.compile:
+        return
+    options: dict[str, Any] = {"mode": config.compile if isinstance(config.compile, str) else None}
+    if config.trainer.accumulate_grad_batches > 1 and (mode := _WITHOUT_CUDA_GRAPHS.get(options["mode"])):
+        warn(
+            f"compile={config.compile} uses CUDA graphs, which cannot accumulate gradients. It runs as compile={mode}."
+        )
+        options["mode"] = mode
+    if getattr(getattr(config, "augment", None), "start_scale", None):
+        # A graph for each of the few crop sizes. Otherwise the kernels would depend on where the run was resumed.
+        options["dynamic"] = False
+    torch.compiler.reset()  # Or the graphs of a sweep's earlier jobs would use up the limit on recompiling.
+    internals.compile_training_calls(module.network, **options)

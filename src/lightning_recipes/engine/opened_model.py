@@ -17,8 +17,8 @@ from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.formats.finding import is_pattern
 from lightning_recipes.data.loading import in_workers
 from lightning_recipes.data.sampling import Draw
-from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.opening import Model, Source
+from lightning_recipes.engine.process import translate_errors
 from lightning_recipes.schema.section import DEMO_PREFIX
 
 if TYPE_CHECKING:

@@ -9,10 +9,9 @@ from torch import nn
 from lightning_recipes.base.console import format_score, say, text_table, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.engine.distributed.hardware import choose_hardware
-from lightning_recipes.engine.failures import translate_errors
 from lightning_recipes.engine.opened_model import OpenedModel
 from lightning_recipes.engine.opening import Model, find_source
-from lightning_recipes.engine.process import quiet_lightning
+from lightning_recipes.engine.process import quiet_lightning, translate_errors
 from lightning_recipes.networks.onnx_files import is_onnx
 from lightning_recipes.schema.tasks import own_tasks
 
@@ -51,7 +50,7 @@ def _compare(opened: OpenedModel, target: Path) -> None:
 
 
 def _scores(opened: OpenedModel, model: Model, network: nn.Module) -> dict[str, float]:
-    from lightning_recipes.engine.scoring import score  # Lightning is slow to import, and there may be no data.
+    from lightning_recipes.engine.trainer import score  # Lightning is slow to import, and there may be no data.
 
     assert opened.data is not None
     module = model.task.module(network, model.spec, model.facts or opened.facts, training=False)

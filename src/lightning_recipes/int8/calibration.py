@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_recipes.base.console import progress, say
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.int8 import arithmetic
-from lightning_recipes.int8.layers import NORM, Range, parts, rounds_activations, stored_copy, weighted_layers
+from lightning_recipes.int8.layers import NORM, Range, layers_of_type, rounds_activations, stored_copy, weighted_layers
 
 # A histogram of magnitudes has a bin for each positive bfloat16, so it needs no range in advance.
 _BINS = 0x7F80
@@ -50,7 +50,7 @@ def measure_ranges(network: nn.Module, normalize: nn.Module, batches: Iterable[T
         if part.rounds:
             counts[part] = counts.get(part, 0) + _histogram(values)
 
-    ranges = parts(network, Range)
+    ranges = layers_of_type(network, Range)
     with _watching(ranges, watch):
         for images in batches:
             network(normalize(images))
@@ -83,7 +83,7 @@ def correct_biases(network: nn.Module, original: nn.Module, normalize: nn.Module
         if values is latest[1] and norm.running_mean is not None:
             norms[latest[0]] = twins[norm]
 
-    with _watching(weighted_layers(original), compare), _watching(parts(original, NORM), pair):
+    with _watching(weighted_layers(original), compare), _watching(layers_of_type(original, NORM), pair):
         for images in batches:
             original(normalize(images))
     for layer, found in errors.items():

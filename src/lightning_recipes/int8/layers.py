@@ -119,7 +119,7 @@ def _become(layer: nn.Module, ours: type, device: torch.device) -> None:
             layer.add_module(name, Range(name == "input", device).train(layer.training))
 
 
-def parts(network: nn.Module, kind: type[M]) -> list[M]:
+def layers_of_type(network: nn.Module, kind: type[M]) -> list[M]:
     return [part for part in network.modules() if isinstance(part, kind)]
 
 
@@ -139,7 +139,7 @@ def weighted_layers(network: nn.Module) -> list[Any]:
 
 def measure_norms(network: nn.Module) -> None:
     device = next(network.buffers()).device
-    for norm in parts(network, NORM):
+    for norm in layers_of_type(network, NORM):
         _become(norm, Measured, device)
 
 
@@ -161,15 +161,15 @@ def simulate(network: nn.Module) -> None:
 
 
 def is_stored(network: nn.Module) -> bool:
-    return bool(parts(network, Stored))
+    return bool(layers_of_type(network, Stored))
 
 
 def rounds_activations(network: nn.Module) -> bool:
-    return any(layer.input.limit > 0 for layer in parts(network, Int8Layer))
+    return any(layer.input.limit > 0 for layer in layers_of_type(network, Int8Layer))
 
 
 def set_enabled(network: nn.Module, enabled: bool) -> None:
-    for layer in parts(network, Measured):
+    for layer in layers_of_type(network, Measured):
         layer.enabled = enabled
 
 

@@ -1,8 +1,10 @@
 """The int8 LightningModule: quantisation-aware training, alone, with throttling or with ADMM."""
 
+from __future__ import annotations
+
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -16,12 +18,12 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.classification import metrics
 from lightning_recipes.classification.module import ClassificationModule
 from lightning_recipes.classification.networks import all_logits
-from lightning_recipes.core.scoring.metrics import exact
-from lightning_recipes.core.scoring.records import Records
+from lightning_recipes.core.scoring import Records, compute_on_full_set
 from lightning_recipes.data.samples import images_and_labels
 from lightning_recipes.int8 import arithmetic, layers
-from lightning_recipes.int8.admm import Admm
+from lightning_recipes.int8.arithmetic import project
 from lightning_recipes.int8.config import QuantConfig, unusable_trick
+from lightning_recipes.int8.layers import Simulated
 from lightning_recipes.networks.probing import evaluating
 from lightning_recipes.schema.section import checked
 
@@ -54,7 +56,7 @@ class Int8Module(ClassificationModule):
         self.quant = checked(QuantConfig, quant, "quant.")
         has_scales = layers.is_stored(self.network)
         layers.simulate(self.network)
-        self.layers = layers.parts(self.network, layers.Simulated)
+        self.layers = layers.layers_of_type(self.network, layers.Simulated)
         self._unclamped: list[Tensor] | None = None
         # Scales under which the weights meet the constraint are kept. New ones would undo that.
         if not has_scales or self._count_large():
@@ -88,7 +90,9 @@ class Int8Module(ClassificationModule):
         return self._stored(self.network, constrained)
 
     def _stored(self, network: nn.Module, constrained: bool | None) -> nn.Module:
-        integers = [arithmetic.quantize(layer.master, layer.scale) for layer in layers.parts(network, layers.Simulated)]
+        integers = [
+            arithmetic.quantize(layer.master, layer.scale) for layer in layers.layers_of_type(network, layers.Simulated)
+        ]
         if constrained or (constrained is None and self.variant == "constrained"):
             integers = [arithmetic.constrain(tensor) for tensor in integers]
         return layers.stored_copy(network, integers)
@@ -148,7 +152,7 @@ class Int8Module(ClassificationModule):
                 torch.distributed.broadcast(buffer, 0)
         with evaluating(self.network):
             layers.set_enabled(self.network, True)
-            ranges = [part.train() for part in layers.parts(self.network, layers.Range)]
+            ranges = [part.train() for part in layers.layers_of_type(self.network, layers.Range)]
             self(images)
             layers.update_ranges(ranges, momentum=1)
             layers.set_enabled(self.network, False)
@@ -194,7 +198,7 @@ class Int8Module(ClassificationModule):
         """What follows each step of the optimizer. It does not wait for the device."""
         self._unclamped = None
         if not self.in_float_phase:
-            layers.update_ranges(layers.parts(self.network, layers.Range), self.quant.range_momentum)
+            layers.update_ranges(layers.layers_of_type(self.network, layers.Range), self.quant.range_momentum)
         if self.in_float_phase or self.quant.mode == "qat":
             self._rescale()
         elif self.quant.mode == "wot":
@@ -294,9 +298,47 @@ class Int8Module(ClassificationModule):
 
 def _top1s(top1: Any, records: Records) -> dict[str, float]:
     guesses = {key.removeprefix("guess_"): value for key, value in records.items() if key.startswith("guess_")}
-    return {f"top1_{name}": exact(top1, guess, records["label"]) for name, guess in guesses.items()}
+    return {f"top1_{name}": compute_on_full_set(top1, guess, records["label"]) for name, guess in guesses.items()}
 
 
 def _first(scores: Mapping[str, float], metric: str) -> float | None:
     """The first set's."""
     return next((score for name, score in scores.items() if name.endswith(f"/{metric}")), None)
+
+
+class Admm(nn.Module):
+    """For each layer's master weights W: Z, which meets the constraint, and U, the running sum of W − Z."""
+
+    def __init__(self, layers: Sequence[Simulated], beta: float) -> None:
+        super().__init__()
+        self.layers, self.beta = tuple(layers), beta
+        # Frozen parameters, since DDP would send buffers to every rank at every step.
+        self.z, self.u = (nn.ParameterList(torch.zeros_like(layer.master) for layer in layers) for _ in range(2))
+        self.requires_grad_(False)
+
+    def _each(self) -> Iterator[tuple[Simulated, Tensor, Tensor]]:
+        return zip(self.layers, self.z, self.u, strict=True)
+
+    @torch.no_grad()
+    def start(self) -> None:
+        for layer, z, _ in self._each():
+            z.copy_(project(layer.master, layer.scale))
+
+    def penalty(self) -> Tensor:
+        """β/2·‖W − Z + U‖²."""
+        return (
+            self.beta / 2 * torch.stack([(layer.master - z + u).square().sum() for layer, z, u in self._each()]).sum()
+        )
+
+    @torch.no_grad()
+    def update(self) -> dict[str, Tensor]:
+        """Z becomes the projection of W + U, and U gains W − Z. Returns ‖W − Z‖ and β times the move of Z."""
+        gaps, moves = [], []
+        for layer, z, u in self._each():
+            projected = project(layer.master + u, layer.scale)
+            gap = layer.master - projected
+            gaps.append(gap.norm())
+            moves.append((projected - z).norm())
+            z.copy_(projected)
+            u.add_(gap)
+        return {"primal_residual": torch.stack(gaps).norm(), "dual_residual": self.beta * torch.stack(moves).norm()}

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from lightning_recipes.base.console import say, warn
@@ -13,8 +14,10 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.classification.facts import ClassificationFacts
 from lightning_recipes.classification.predictor import Classifier
 from lightning_recipes.classification.task import Classification
+from lightning_recipes.core.pictures import Chart, Picture
+from lightning_recipes.int8.arithmetic import LARGEST, SMALL
 from lightning_recipes.int8.config import Int8Config
-from lightning_recipes.int8.layers import is_stored, stored_copy
+from lightning_recipes.int8.layers import Stored, is_stored, layers_of_type, stored_copy
 from lightning_recipes.int8.predictor import Int8Classifier
 from lightning_recipes.int8.storage import is_protected, is_weight, read_protected
 from lightning_recipes.networks.checkpoints import Checkpoint, Description
@@ -26,7 +29,6 @@ from lightning_recipes.schema.spec import InputSpec
 if TYPE_CHECKING:
     from lightning_recipes.classification.data import ClassificationDataModule
     from lightning_recipes.classification.module import ClassificationModule
-    from lightning_recipes.core.pictures import Picture
 
 # What a run does not take from the one it starts from, and the augmentation that it does take.
 _OWN_DATA_KEYS = ("batch_size", "workers", "backend")
@@ -116,8 +118,6 @@ class Int8(Classification):
         return self.module_class(Int8Module)(network, spec=spec, quant=self.config.quant, **arguments)
 
     def pictures(self, module: ClassificationModule, data: ClassificationDataModule) -> list[Picture]:
-        from lightning_recipes.int8.pictures import weight_histogram
-
         return [*super().pictures(module, data), weight_histogram(module.network)]
 
     def predictor(self, network: nn.Module, spec: InputSpec, facts: ClassificationFacts) -> Classifier:
@@ -130,6 +130,20 @@ class Int8(Classification):
 def _note_if_float(network: nn.Module) -> None:
     if not is_stored(network):
         say("These starting weights are still float. To get int8 ones, train the recipe or use `protect`.")
+
+
+def weight_histogram(network: nn.Module) -> Chart:
+    first, last = torch.zeros(2, 256, dtype=torch.int64)
+    for layer in layers_of_type(network, Stored):
+        values = layer.integers.flatten().long() + LARGEST + 1
+        last += (eighths := values[7::8].bincount(minlength=256))
+        first += values.bincount(minlength=256) - eighths
+    lines = {}
+    for name, counts in (("first seven of a block", first), ("eighth", last)):
+        present = counts.nonzero()[:, 0]
+        lines[name] = ((present - LARGEST - 1).tolist(), counts[present].tolist())
+    note = f"How often each integer occurs. Error correction needs the first seven of a block in {list(SMALL)}."
+    return Chart(title="Weights", note=note, x_label="value", lines=lines, log_y=True)
 
 
 TASK = Int8

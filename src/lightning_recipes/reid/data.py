@@ -1,27 +1,37 @@
 """The re-identification DataModule."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
 from torch.utils.data import Dataset
+from torchvision.transforms import v2
 
+from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.core.data import SplitDataModule
 from lightning_recipes.core.facts import Inventory
-from lightning_recipes.core.split_data import SplitDataModule
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.formats.datasets import Datasets, take_datasets
+from lightning_recipes.data.images import for_scoring, read_input
 from lightning_recipes.data.samples import Samples
 from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.reid.config import AugmentConfig, ReidDataConfig
 from lightning_recipes.reid.facts import ReidFacts, spec_for, whole_person
+from lightning_recipes.reid.layouts.copies import image_numbers
 from lightning_recipes.reid.layouts.demo import write_people
+from lightning_recipes.reid.layouts.folders import DISTRACTOR
 from lightning_recipes.reid.layouts.pairs import ListedPairs
 from lightning_recipes.reid.layouts.splits import ReidSplits
-from lightning_recipes.reid.samples import PairSamples, RetrievalSamples, TrainSamples
-from lightning_recipes.reid.sampling import IdentityBatches
+from lightning_recipes.reid.retrieval import Labels, has_match
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 
@@ -77,7 +87,7 @@ class ReidDataModule(SplitDataModule):
             self._sizes.insert(0, f"{len(train.images):,} train images of {len(train.classes):,} identities")
         self.add_sets(source, sets)
 
-    def _reopened(self, **keys: Any) -> "ReidDataModule":
+    def _reopened(self, **keys: Any) -> ReidDataModule:
         return ReidDataModule(spec=self.spec, **self._keys, **keys)
 
     def samples(self, name: str, found: SampleTable) -> Samples:
@@ -135,3 +145,186 @@ def _head_rows(train: SampleTable, config: ReidDataConfig) -> int:
 def _batches(train: SampleTable, config: ReidDataConfig) -> IdentityBatches | None:
     each = config.images_per_identity
     return IdentityBatches(train.labels, config.batch_size, each) if each else None
+
+
+class TrainSamples(Samples):
+    def __init__(self, found: SampleTable, spec: InputSpec, augment: AugmentConfig) -> None:
+        super().__init__("train")
+        self.files, self.labels, self.spec, self.augment = found.images, found.labels.astype(np.int64), spec, augment
+        self.identities = found.classes
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def sample(self, index: int, step: int) -> dict[str, Any]:
+        image = read_input(self.files.source(index), self.spec, self.files.where(index))
+        return {"image": for_training(image, self.spec, self.augment), "label": int(self.labels[index])}
+
+    def caption(self, index: int) -> str:
+        return f"{self.identities[self.labels[index]]}\n{self.files.name(index)}"
+
+
+class PairSamples(Samples):
+    """A list of pairs, as one image after the other."""
+
+    def __init__(self, name: str, found: ListedPairs, spec: InputSpec) -> None:
+        super().__init__(name)
+        self.files, self.same, self.folds, self.spec = found.images, found.same, found.folds, spec
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def sample(self, index: int, step: int) -> dict[str, Any]:
+        image, pair = read_input(self.files.source(index), self.spec, self.files.where(index)), index // 2
+        marks = {"pair": pair, "same": bool(self.same[pair]), "fold": int(self.folds[pair])}
+        return {"image": for_scoring(image, self.spec), **marks}
+
+    def path(self, index: int) -> str:
+        return self.files.name(index)
+
+    def size(self) -> str:
+        return f"{len(self.same):,} {self.name} pairs"
+
+
+class RetrievalSamples(Samples):
+    """The queries and the gallery. Where the two are one set, each image comes once and is both."""
+
+    def __init__(self, name: str, found: SampleTable, spec: InputSpec, use_cameras: bool) -> None:
+        super().__init__(name)
+        query, gallery = sides = found.queries or found, found
+        self.spec, self.query_files, self.gallery_files = spec, query.images, gallery.images
+        self.gallery_start = 0 if query is gallery else len(query.images)
+        self.has_cameras = use_cameras and query.cameras is not None and gallery.cameras is not None
+        cameras: Any = (query.cameras, gallery.cameras) if self.has_cameras else image_numbers(*sides)
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(gallery.classes + query.classes))}
+        identities = [side.positions_in(numbers) for side in sides]
+        # A distractor is an identity of its own.
+        for side, start in enumerate((0, self.gallery_start)):
+            distractors = np.flatnonzero(identities[side] == numbers.get(DISTRACTOR))
+            identities[side][distractors] = len(numbers) + start + distractors
+        self.queries, self.gallery = map(Labels, identities, cameras)
+        # An identity's images come together, so that `limit_val_batches` leaves something to score.
+        self.order = np.concatenate([identities[0][: self.gallery_start], identities[1]]).argsort(kind="stable")
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def sample(self, index: int, step: int) -> dict[str, Any]:
+        index = int(self.order[index])
+        in_gallery = index >= self.gallery_start
+        files, labels = (self.gallery_files, self.gallery) if in_gallery else (self.query_files, self.queries)
+        position = index - self.gallery_start * in_gallery
+        return {
+            "image": for_scoring(read_input(files.source(position), self.spec, files.where(position)), self.spec),
+            "label": int(labels.identities[position]),
+            "camera": int(labels.cameras[position]),
+            "is_query": index < len(self.query_files),
+            "in_gallery": in_gallery,
+            "position": index,
+        }
+
+    def path(self, index: int) -> str:
+        """Within the folder of the queries or of the gallery."""
+        position = int(self.order[index]) - self.gallery_start
+        return self.gallery_files.name(position) if position >= 0 else self.query_files.name(int(self.order[index]))
+
+    def size(self) -> str:
+        mode = "" if self.has_cameras else " (no cameras)"
+        return f"{len(self.query_files):,} {self.name} queries in a gallery of {len(self.gallery_files):,}{mode}"
+
+    def check(self, findings: Findings) -> None:
+        """List what would make the scores meaningless."""
+        unmatched = int((~has_match(self.queries, self.gallery)).sum())
+        if len(np.unique(self.gallery.identities)) < 2:
+            findings.errors.append(
+                f"The gallery of {self.name} ({self.gallery_files.folder}) has one identity, so any network would "
+                "score 1. Name the folder that holds one folder per identity."
+            )
+        elif unmatched == len(self.query_files):
+            other = "from another camera" if self.has_cameras else "besides the query itself"
+            fix = ", or ignore cameras with data.cameras=false" if self.has_cameras else ""
+            findings.errors.append(
+                f"No query of {self.name} ({self.query_files.folder}) has a possible match: the gallery has no image "
+                f"of its identity {other}. Check that the two name identities alike{fix}."
+            )
+        elif unmatched:
+            say(f"Note     {unmatched:,} of the {self.name} queries have no possible match and are not scored.")
+
+
+# The box of Zhong et al.'s random erasing: its share of the area, and its aspect.
+_ERASED_AREA, _ERASED_ASPECT = (0.02, 0.4), (0.3, 1 / 0.3)
+
+
+def for_training(image: Image.Image, spec: InputSpec, config: AugmentConfig) -> Tensor:
+    pixels = for_scoring(image, spec)
+    flip, erase = torch.rand(2).tolist()
+    if flip < config.flip:
+        pixels = pixels.flip(2)
+    if config.affine:
+        pixels = _warped(pixels, config.affine)
+    if config.shift:
+        pixels = v2.RandomCrop(pixels.shape[1:], padding=config.shift)(pixels)
+    if erase < config.erasing:
+        pixels = v2.RandomErasing(1.0, _ERASED_AREA, _ERASED_ASPECT, spec.mean_color)(pixels)
+    return pixels
+
+
+def _warped(pixels: Tensor, strength: float) -> Tensor:
+    """torchvision's RandomAffine fills with one colour, which would draw an edge on any other background."""
+    matrix = torch.eye(2, 3) + strength * (2 * torch.rand(2, 3) - 1)
+    grid = functional.affine_grid(matrix[None], [1, *pixels.shape], align_corners=False)
+    warped = functional.grid_sample(pixels[None].float(), grid, padding_mode="border", align_corners=False)
+    return warped[0].round_().to(torch.uint8)
+
+
+class IdentityBatches:
+    """An epoch cuts each identity's images into groups of K, and repeats those of one that has fewer."""
+
+    def __init__(self, labels: np.ndarray, batch_size: int, per_identity: int) -> None:
+        """`labels` use every number from 0 up."""
+        self.labels, self.per_identity, self.counts = labels, per_identity, np.bincount(labels)
+        self.identities, remainder = divmod(batch_size, per_identity)
+        if remainder or self.identities < 2:
+            raise RecipeError(
+                f"data.batch_size={batch_size} should be a multiple of data.images_per_identity={per_identity}, "
+                "and at least twice as large."
+            )
+        if len(self.counts) < self.identities:
+            raise RecipeError(
+                f"A batch of {batch_size} takes {self.identities} identities, and {len(self.counts)} are there to "
+                f"train on. Lower data.batch_size to {len(self.counts) * per_identity}, or raise "
+                "data.images_per_identity."
+            )
+        # An identity gives at most one group to a batch, which shortens an epoch that few identities dominate.
+        self.groups = np.maximum(1, self.counts // per_identity)
+        while self.groups.max() > (steps := int(self.groups.sum()) // self.identities):
+            self.groups = np.minimum(self.groups, steps)
+        self.steps = steps
+
+    def __len__(self) -> int:
+        return self.steps * self.identities * self.per_identity
+
+    def order(self, generator: np.random.Generator) -> np.ndarray:
+        shuffled = generator.permutation(len(self.labels))
+        by_identity = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
+        identities = generator.permutation(len(self.counts))
+        groups = self.groups[identities]
+        owners = np.repeat(identities, groups)
+        turns = np.arange(len(owners)) - np.repeat(groups.cumsum() - groups, groups)
+        dealt = self._deal(owners, generator)[..., None]
+        positions = (turns[dealt] * self.per_identity + np.arange(self.per_identity)) % self.counts[owners[dealt]]
+        return by_identity[(self.counts.cumsum() - self.counts)[owners[dealt]] + positions].ravel()
+
+    def _deal(self, owners: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """Steps × P groups. Each round gives every batch one group; an identity's groups are consecutive."""
+        dealt = np.empty((self.steps, self.identities), np.int64)
+        for turn in range(self.identities):
+            groups = np.arange(turn * self.steps, (turn + 1) * self.steps)
+            batches = generator.permutation(self.steps)
+            if turn:
+                # Only the first identity can have had a part in the last round. It avoids those batches.
+                first = owners[groups[0]]
+                free = batches[owners[dealt[batches, turn - 1]] != first][: np.sum(owners[groups] == first)]
+                batches = np.concatenate([free, generator.permutation(np.setdiff1d(batches, free))])
+            dealt[batches, turn] = groups
+        return dealt

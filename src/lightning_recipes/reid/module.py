@@ -1,5 +1,6 @@
 """The re-identification LightningModule."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ from torch.optim import Optimizer
 from lightning_recipes.base import internals, ranks
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.precision import without_autocast
 from lightning_recipes.core.module import TaskModule
-from lightning_recipes.core.optimization.losses import Loss, parse_loss
-from lightning_recipes.core.scoring.metrics import exact
-from lightning_recipes.core.scoring.records import Records
+from lightning_recipes.core.optimization import Loss, parse_loss
+from lightning_recipes.core.scoring import Records, compute_on_full_set
 from lightning_recipes.data.samples import images_and_labels
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY
 from lightning_recipes.networks.layers import freeze
@@ -24,10 +25,9 @@ from lightning_recipes.reid.config import HeadConfig, LossConfig, ReidModelConfi
 from lightning_recipes.reid.data import ReidDataModule
 from lightning_recipes.reid.facts import model_id_for, whole_person
 from lightning_recipes.reid.head.rowwise import gradient_values
-from lightning_recipes.reid.head.sharded import ShardedHead
+from lightning_recipes.reid.head.sharded import GlobalBatch, ShardedHead
 from lightning_recipes.reid.metrics import RetrievalScores, VerificationScores
 from lightning_recipes.reid.networks import Embedder, build_embedder, default_spec, embed, find_backbone
-from lightning_recipes.reid.triplet import batch_hard_triplet
 from lightning_recipes.reid.verification.calibration import Calibration, Curve
 from lightning_recipes.reid.verification.model_id import ModelId
 from lightning_recipes.reid.verification.sets import in_file_order, is_list, listed_pairs, stranger_curves
@@ -195,8 +195,10 @@ class ReidModule(TaskModule):
         if is_list(records):
             return pair_scores(*listed_pairs(records)[1:])
         inputs = in_file_order(records)
-        rates = exact(self.verification, *inputs)
-        return exact(self.retrieval, *inputs) | {n: v for n, v in rates.items() if n not in self.added_metrics.specs}
+        rates = compute_on_full_set(self.verification, *inputs)
+        return compute_on_full_set(self.retrieval, *inputs) | {
+            n: v for n, v in rates.items() if n not in self.added_metrics.specs
+        }
 
     def summarize_sets(self, sets: dict[str, Records]) -> dict[str, float]:
         trainer = internals.trainer_of(self)
@@ -302,3 +304,17 @@ def _build(
     built = build_embedder(model, spec, pretrained=True)
     freeze(built, model.freeze)
     return built, spec, model
+
+
+def batch_hard_triplet(features: Tensor, labels: Tensor, margin: float, equal_batches: bool = False) -> Tensor:
+    """Each image's farthest match against its nearest stranger, in Euclidean distance, among all ranks' images.
+
+    Every rank computes the whole loss, so the gradients that the gather sums are what DDP's averaging needs.
+    """
+    batch = GlobalBatch.of(labels, equal_batches)
+    features, labels = batch.gather(features.float()), batch.gather(labels)
+    with without_autocast(features.device):
+        lengths = features.square().sum(1)
+        distances = (lengths[:, None] + lengths - 2 * features @ features.T).clamp_min(1e-12).sqrt()
+    same = labels[:, None] == labels
+    return (distances.where(same, 0).amax(1) - distances.where(~same, math.inf).amin(1) + margin).relu().mean()

@@ -20,11 +20,18 @@ from lightning_recipes.data.sampling import per_device_batch
 from lightning_recipes.networks.architecture import find_for_recipe
 from lightning_recipes.networks.layers import is_named
 from lightning_recipes.networks.weights import Weights, load_weights
-from lightning_recipes.reid.backbones.foreign import Foreign, recognise
 from lightning_recipes.reid.config import ReidConfig, ReidentifierOptions
 from lightning_recipes.reid.facts import ReidFacts, spec_for
 from lightning_recipes.reid.gallery.identities import is_label_file, listed_images
-from lightning_recipes.reid.networks import Embedder, build_embedder, default_spec, find_backbone, for_backbone
+from lightning_recipes.reid.networks import (
+    Embedder,
+    Foreign,
+    build_embedder,
+    default_spec,
+    find_backbone,
+    for_backbone,
+    recognise,
+)
 from lightning_recipes.reid.predictor import Reidentifier
 from lightning_recipes.reid.retrieval import METRICS
 from lightning_recipes.schema.spec import InputSpec
@@ -116,7 +123,7 @@ class Reid(Task[ReidConfig, ReidFacts]):
 
     def monitor_for(self, data: ReidDataModule) -> str:
         """A list of pairs has no ranking, and so no mAP. Its accuracy stands in, and the other way round."""
-        from lightning_recipes.reid.samples import PairSamples
+        from lightning_recipes.reid.data import PairSamples
 
         name, _, metric = self.config.monitor.rpartition("/")
         sets = [samples for split in data.scored_sets.values() for samples in split]
@@ -125,7 +132,7 @@ class Reid(Task[ReidConfig, ReidFacts]):
         return f"{name}/{wanted}" if watched and metric == given not in self.config.metrics else self.config.monitor
 
     def _check_training(self) -> None:
-        from lightning_recipes.core.optimization.optimizers import optimizer_call
+        from lightning_recipes.core.optimization import optimizer_call
         from lightning_recipes.reid.head.rowwise import require_row_wise
 
         config, passes = self.config, self.config.trainer.accumulate_grad_batches

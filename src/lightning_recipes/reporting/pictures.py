@@ -13,10 +13,10 @@ from lightning_recipes.base.text import read_text, to_json, write_text
 from lightning_recipes.config.files import read_yaml
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.pictures import Picture
-from lightning_recipes.core.scoring.records import Records
+from lightning_recipes.core.scoring import Records
 from lightning_recipes.engine.distributed.hardware import choose_hardware
 from lightning_recipes.engine.opening import Model, find_source
-from lightning_recipes.engine.scoring import score
+from lightning_recipes.engine.trainer import score
 
 
 class _Kept(BaseModel):

@@ -8,8 +8,8 @@ import numpy as np
 
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.core.data import SplitDataModule
 from lightning_recipes.core.facts import Inventory
-from lightning_recipes.core.split_data import SplitDataModule
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.formats.datasets import take_datasets
 from lightning_recipes.data.scanning import content_hashes

@@ -15,10 +15,9 @@ from lightning_recipes.base import ranks
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import full_precision
-from lightning_recipes.core.optimization.averaging import AveragingModule
-from lightning_recipes.core.optimization.losses import Loss, parse_loss
-from lightning_recipes.core.scoring.metrics import exact
-from lightning_recipes.core.scoring.records import Records
+from lightning_recipes.core.averaging import AveragingModule
+from lightning_recipes.core.optimization import Loss, parse_loss
+from lightning_recipes.core.scoring import Records, compute_on_full_set
 from lightning_recipes.schema.optimizer import EmaConfig
 from lightning_recipes.schema.recipe import ModelConfig
 from lightning_recipes.schema.section import checked
@@ -195,7 +194,10 @@ class SuperResolutionModule(AveragingModule):
         return dict(zip(names, torch.stack(rows).T, strict=True))
 
     def summarize(self, records: Records) -> dict[str, float]:
-        return {name: exact(self.mean, records[name]) for name in ("psnr", "psnr_bicubic", "ssim", "ssim_bicubic")}
+        return {
+            name: compute_on_full_set(self.mean, records[name])
+            for name in ("psnr", "psnr_bicubic", "ssim", "ssim_bicubic")
+        }
 
     def explain(self, records: Records) -> dict[str, Any]:
         line = self._protocol_line()

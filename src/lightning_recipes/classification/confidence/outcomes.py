@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_recipes.classification.confidence.calibration import Calibration
-from lightning_recipes.core.scoring.records import Records
+from lightning_recipes.core.scoring import Records
 
 _KEPT_LOGITS = 48
 

@@ -10,7 +10,7 @@ from torchmetrics.functional.classification import binary_average_precision
 
 from lightning_recipes.classification.confidence.calibration import Calibration
 from lightning_recipes.classification.metrics import precision_recall_f1, weakest_table
-from lightning_recipes.core.scoring.records import Records
+from lightning_recipes.core.scoring import Records
 
 
 def binary_cross_entropy(logits: Tensor, tags: Tensor, smoothing: float = 0.0, reduction: str = "mean") -> Tensor:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from lightning_recipes.base import ranks
 from lightning_recipes.base.errors import Interrupted, RecipeError, format_truncated
 from lightning_recipes.base.workers import STOP_SIGNALS
-from lightning_recipes.engine.process import overheard_signals
+from lightning_recipes.engine.process import received_signals
 
 GRACE_SECONDS = 8
 """After one rank fails: the time that the others get to notice, and to mark the run failed."""
@@ -90,7 +90,7 @@ def watching(limit_minutes: float, give_up: Callable[[BaseException], None]) -> 
             beats.end(_FAILED)
             give_up(error)
 
-    with overheard_signals() as signals:
+    with received_signals() as signals:
         thread = threading.Thread(target=watch, daemon=True)
         thread.start()
         status = _FAILED

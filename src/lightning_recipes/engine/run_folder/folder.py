@@ -10,7 +10,7 @@ from lightning_recipes.base import ranks
 from lightning_recipes.base.atomic import locked
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.paths import absolute
-from lightning_recipes.core.task import full_name
+from lightning_recipes.core.task import resolve_monitor
 from lightning_recipes.engine.run_folder.recovery import recover
 from lightning_recipes.engine.run_folder.result import Result, versions
 from lightning_recipes.networks.checkpoints import read_checkpoint
@@ -104,7 +104,7 @@ class RunFolder:
                 "task": self.config.task,
                 "recipe": self.config.recipe,
                 "status": status,
-                "monitor": full_name(monitor, names),
+                "monitor": resolve_monitor(monitor, names),
                 "direction": direction,
                 "step": step,
                 "best_step": best and best.step,

@@ -16,7 +16,7 @@ from lightning_recipes.base import ranks
 from lightning_recipes.base.errors import Interrupted, RecipeError, first_line
 from lightning_recipes.base.text import read_text, write_csv, write_text
 from lightning_recipes.config.overrides import flatten
-from lightning_recipes.engine.parts import build_parts
+from lightning_recipes.engine.trainer import instantiate_section
 from lightning_recipes.schema.recipe import RecipeConfig
 
 
@@ -91,7 +91,7 @@ def outside_loggers(config: RecipeConfig, folder: Path, held: ExitStack) -> list
     loggers: dict[str, Logger] = {}
 
     def build() -> None:
-        loggers.update(build_parts(config.logger, "logger", Logger, folder, known))
+        loggers.update(instantiate_section(config.logger, "logger", Logger, folder, known))
 
     def open_runs() -> None:
         name = ""

@@ -9,7 +9,7 @@ from lightning_recipes.base.atomic import atomic_file, clear_drafts
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import Damaged, RecipeError
 from lightning_recipes.base.text import write_csv
-from lightning_recipes.core.task import full_name
+from lightning_recipes.core.task import resolve_monitor
 from lightning_recipes.engine.run_folder.result import read_metrics
 from lightning_recipes.networks.checkpoints import Description, as_checkpoint, read_torch_file
 from lightning_recipes.networks.checksums import verify_safetensors
@@ -128,7 +128,7 @@ def _restore_best(last: _Saved, monitor: str, direction: str | None) -> dict[str
 
 
 def _score(metrics: dict[str, int | float], monitor: str) -> float:
-    return metrics.get(full_name(monitor, [name.rpartition("/")[0] for name in metrics]), math.nan)
+    return metrics.get(resolve_monitor(monitor, [name.rpartition("/")[0] for name in metrics]), math.nan)
 
 
 def _restore_metrics(path: Path) -> None:

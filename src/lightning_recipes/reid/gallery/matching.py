@@ -93,7 +93,7 @@ def _real(path: str) -> str:
 
 def _reranked(queries: Tensor, own: np.ndarray, gallery: Entries, count: int, scoring: ScoringConfig) -> list[Tensor]:
     """The best scores, their positions and their cosines. It takes the whole gallery into memory."""
-    from lightning_recipes.reid.reranking import reranked_similarity
+    from lightning_recipes.reid.metrics import reranked_similarity
 
     features, rows = torch.from_numpy(np.concatenate([gallery.vectors[:], queries.numpy()[own < 0]])), own.copy()
     rows[own < 0] = np.arange(len(gallery), len(features))

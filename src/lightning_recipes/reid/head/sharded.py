@@ -3,11 +3,13 @@
 import math
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
@@ -17,7 +19,6 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.reid.config import HeadConfig
 from lightning_recipes.reid.head import rowwise, shards
 from lightning_recipes.reid.head.blocks import Blocks, block_rows, empty_rows
-from lightning_recipes.reid.head.collectives import GlobalBatch, stacked, summed
 from lightning_recipes.schema.section import checked
 
 _MARGIN_AND_SCALE = {"softmax": (0.0, 1.0), "am_softmax": (0.35, 30.0), "arcface": (0.5, 64.0)}
@@ -210,3 +211,50 @@ def _initial_rows(classes: range, features: int, seed: int, deviation: float) ->
         drawn = torch.empty(_ROWS_PER_SEED, features, device="cpu").normal_(0, deviation, generator=generator)
         shards.copy_overlap(drawn, range(run * _ROWS_PER_SEED, (run + 1) * _ROWS_PER_SEED), rows, classes)
     return rows
+
+
+def summed(tensor: Tensor) -> Tensor:
+    """The sum over the ranks, in place."""
+    if ranks.world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def stacked(tensor: Tensor) -> Tensor:
+    """Every rank's tensor along a new first axis. Only this rank's own carries a gradient."""
+    parts = [tensor] * ranks.world_size()
+    if len(parts) > 1:
+        parts = [tensor.new_empty(tensor.shape) for _ in parts]
+        dist.all_gather(parts, tensor.detach().contiguous())
+        parts[ranks.rank()] = tensor
+    return torch.stack(parts)
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    """The ranks' batches end to end. They may differ in size."""
+
+    sizes: list[int]
+
+    @classmethod
+    def of(cls, local: Tensor, equal_batches: bool = False) -> "GlobalBatch":
+        """Unless the sizes are known to be equal, the hosts have to wait for each other to learn them."""
+        return cls([len(local)] * ranks.world_size() if equal_batches else ranks.gather_counts(len(local)))
+
+    def gather(self, local: Tensor, gain: float = 1.0) -> Tensor:
+        """All ranks' rows. A row's gradient is the sum of what the ranks give it, times `gain`."""
+        return local if len(self.sizes) == 1 else _Gather.apply(local, self.sizes, gain)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, sizes: list[int], gain: float) -> Tensor:
+        start = sum(sizes[: ranks.rank()])
+        ctx.own, ctx.gain = slice(start, start + len(local)), gain
+        padded = local.new_zeros(max(sizes), *local.shape[1:])
+        padded[: len(local)] = local
+        return torch.cat([part[:size] for part, size in zip(stacked(padded), sizes, strict=True)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return summed(gradient.clone(memory_format=torch.contiguous_format))[ctx.own] * ctx.gain, None, None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_recipes.core.saving.hyperparameters import constructor_arguments
+from lightning_recipes.core.saving import constructor_arguments
 from lightning_recipes.super_resolution.pixels.resize import Bicubic, exact_convolution
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {

@@ -1,19 +1,20 @@
 """A step with a non-finite loss or gradient must change nothing."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+from pytorch_lightning.plugins import Precision
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_recipes.base import internals, ranks
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core import steps
-from lightning_recipes.engine.callbacks.logged import gets_row
-from lightning_recipes.engine.plugins import SkippablePrecision, SkipStep
-from lightning_recipes.engine.undo import StepUndo, stepped_tensors, stepped_weights
+from lightning_recipes.engine.callbacks.progress import gets_row
 
 # Weights that have blown up fail every step; a bad batch fails one.
 _BROKEN_AFTER = 3
@@ -21,7 +22,25 @@ _BROKEN_AFTER = 3
 _LARGEST_COPY = 2**31
 
 
-class Guard(pl.Callback):
+class SkipStep(Exception):
+    """Raised in `on_before_optimizer_step` to leave the weights and the optimizer as they are."""
+
+
+class SkippablePrecision(Precision):
+    after_step: Callable[[], None] | None = None
+    """Set in `on_before_optimizer_step`, it is called once, straight after that step."""
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = None
+        with suppress(SkipStep):
+            result = super().optimizer_step(*args, **kwargs)
+        after_step, self.after_step = self.after_step, None
+        if after_step:
+            after_step()
+        return result
+
+
+class NonFiniteGuard(pl.Callback):
     """Skips such steps on all ranks, undoes their running statistics, and stops a run that has too many in a row.
 
     Its flags and counts stay on the device. The host reads them at logged steps and before a save.
@@ -34,6 +53,10 @@ class Guard(pl.Callback):
         """The sum over the passes of the step under way."""
         # Skipped steps; those in a row; those in a row that a lower loss scale cannot cure.
         self.counts = torch.zeros(3, dtype=torch.int64)
+
+    @property
+    def state_key(self) -> str:
+        return "Guard"  # The name under which released checkpoints hold the counts.
 
     def state_dict(self) -> dict[str, Any]:
         return {"counts": self.counts.tolist()}
@@ -136,3 +159,40 @@ class Guard(pl.Callback):
 def _is_on_host(module: pl.LightningModule) -> bool:
     """Whether reading a flag is free."""
     return module.device.type == "cpu"
+
+
+def stepped_weights(optimizer: Optimizer) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+
+
+def stepped_tensors(optimizer: Optimizer) -> list[Tensor]:
+    """What a step changes on the device: the weights that have a gradient, and their state."""
+    return [
+        tensor
+        for weight in stepped_weights(optimizer)
+        for tensor in (weight, *optimizer.state.get(weight, {}).values())
+        if isinstance(tensor, Tensor) and tensor.device == weight.device
+    ]
+
+
+class StepUndo:
+    """Made before a step and called after it. Step counters that the optimizer keeps on the host still advance."""
+
+    @torch.no_grad()
+    def __init__(self, optimizer: Optimizer, bad: Tensor) -> None:
+        self.optimizer, self.bad = optimizer, bad
+        tensors = stepped_tensors(optimizer)
+        self.before = [torch.empty_like(tensor) for tensor in tensors]
+        internals.copy_each_(self.before, tensors)
+        for tensor in tensors:
+            if tensor.grad is not None:  # An optimizer that factorises a matrix would raise on NaN.
+                tensor.grad.masked_fill_(bad, 0)
+
+    @torch.no_grad()
+    def __call__(self) -> None:
+        tensors = stepped_tensors(self.optimizer)  # The step may have replaced some.
+        if len(tensors) == len(self.before):
+            for before, after in zip(self.before, tensors, strict=True):
+                torch.where(self.bad, before, after, out=after)
+        elif self.bad:
+            raise RuntimeError(f"{type(self.optimizer).__name__} added to its state in a step that must be undone.")

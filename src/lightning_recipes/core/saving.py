@@ -1,15 +1,19 @@
-"""The arguments with which `load_from_checkpoint` builds a module again."""
+"""A constructor's arguments as plain data, so that a checkpoint that holds them loads with `weights_only=True`."""
 
+import inspect
 import os
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import fsspec
+import numpy as np
 import torch
+from pydantic import BaseModel
 
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.core.saving.hyperparameters import argument_names
+from lightning_recipes.base.targets import argument_names
 from lightning_recipes.networks.allocation import build_for
 from lightning_recipes.networks.checkpoints import as_checkpoint, is_ours, read_torch_file
 from lightning_recipes.schema.limits import check_input_size
@@ -17,6 +21,52 @@ from lightning_recipes.schema.recipe import ModelConfig
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.tasks import find_task
 from lightning_recipes.schema.trust import require_trust
+
+
+def constructor_arguments(instance: object) -> dict[str, Any]:
+    """What its class was called with. Call it from a base class's `__init__`."""
+    frame, arguments = inspect.currentframe(), dict[str, Any]()
+    while (frame := frame and frame.f_back) and frame.f_code.co_name == "__init__":
+        if frame.f_locals.get("self") is not instance:
+            break
+        given = inspect.getargvalues(frame)
+        named = {name: given.locals[name] for name in given.args[1:]} | given.locals.get(given.keywords or "", {})
+        # What a subclass takes as *args goes by the names that its base gives it.
+        passed_on = list(arguments.items())[: len(given.locals.get(given.varargs or "", ()))]
+        arguments = dict(passed_on) | named
+    return arguments
+
+
+def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that can be saved as data. Objects, such as a network or a `Teacher`, are left out."""
+    kept = {}
+    for name, value in arguments.items():
+        with suppress(TypeError):
+            kept[name] = _plain(value)
+    return kept
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json", fallback=_numbers)
+    if isinstance(value, Mapping):
+        items = {key: item.tolist() if hasattr(item, "tolist") else item for key, item in value.items()}
+        return {_plain(key): _plain(item) for key, item in items.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise TypeError(f"{type(value)} is not plain data")
+
+
+def _numbers(value: Any) -> Any:
+    """A tensor or array inside a section, such as a loss's class weights."""
+    return value.tolist() if hasattr(value, "tolist") else None
+
 
 # Of a recipe's sections, those that only a run needs, or that name something else than the argument does.
 _NOT_ARGUMENTS = ("teacher", "data", "model")

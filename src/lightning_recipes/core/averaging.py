@@ -7,7 +7,7 @@ from timm.utils import ModelEmaV3
 
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core.module import TaskModule
-from lightning_recipes.core.scoring.records import Records
+from lightning_recipes.core.scoring import Records
 from lightning_recipes.schema.optimizer import EmaConfig
 from lightning_recipes.schema.section import checked
 

@@ -1,1 +1,0 @@
-"""Optimizers, schedules, losses and the weight average."""

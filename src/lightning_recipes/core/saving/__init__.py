@@ -1,1 +1,0 @@
-"""What lets a checkpoint from the user's own Trainer be opened again."""

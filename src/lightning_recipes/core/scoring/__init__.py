@@ -1,1 +1,0 @@
-"""Scores that count each sample once, on any number of ranks."""

@@ -1,1 +1,0 @@
-"""The networks and weight files of other re-identification and face libraries."""
