@@ -98,8 +98,8 @@ class ClassificationDataModule(SplitDataModule):
         return ClassificationDataModule(spec=self.spec, classes=self.classes, **self._keys, **keys)
 
     def setup(self, stage: str) -> None:
-        if self.trainer and hasattr(module := self.trainer.lightning_module, "match_classes"):
-            module.match_classes(self)
+        if self.trainer and (match_classes := getattr(self.trainer.lightning_module, "match_classes", None)):
+            match_classes(self)
 
     def use_classes(self, classes: Sequence[str]) -> None:
         """Numbers the labels by a network's own list of classes, which must have all those of the data."""

@@ -51,7 +51,7 @@ class OnnxNetwork(nn.Module):
         self.crc32, self.reach, self.size_multiple = zlib.crc32(content), reach, size_multiple
         # Ranges that are measured as the graph runs span a batch, and no image's result should depend on others.
         self.batch_size = 1 if b"DynamicQuantizeLinear" in content else _MOST_IMAGES
-        self.input = next(iter(self.session.get_inputs()), None)
+        self.input: Any = next(iter(self.session.get_inputs()), None)
         if self.input is None or self.input.type not in _INPUT_TYPES:
             raise RecipeError("The ONNX graph takes no image as float32 or float16.")
         if self.input.shape[:1] == [1]:

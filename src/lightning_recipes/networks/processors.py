@@ -70,8 +70,8 @@ def _measure_colours(process: Processor) -> Preprocessing:
         gains, offset = gains.flip(1), offset.flip(0)
     if not (gains.diagonal().min() > 0 and gains.allclose(gains.diagonal().diag(), atol=1e-4)):
         raise RecipeError("it does more to colours than scale and shift each channel")
-    std = 1 / gains.diagonal()
-    mean, std = (tuple(round(value, 6) + 0.0 for value in values.tolist()) for values in (-offset * std, std))
+    spread = 1 / gains.diagonal()
+    mean, std = (tuple(round(value, 6) + 0.0 for value in values.tolist()) for values in (-offset * spread, spread))
     return Preprocessing(InputSpec(size=(height, width), mean=mean, std=std), bgr)
 
 

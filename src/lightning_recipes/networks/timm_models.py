@@ -71,7 +71,10 @@ def _is_for_loading(argument: str) -> bool:
 
 
 class NamedTimm(Timm):
-    """`timm/NAME.TAG`."""
+    """A network of timm's registry, named `timm/NAME.TAG`."""
+
+    card: Any
+    """timm's record of the weights and their preprocessing."""
 
     def __init__(self, model: ModelConfig, key: str) -> None:
         import timm
@@ -86,13 +89,13 @@ class NamedTimm(Timm):
         if model.pretrained and not tag:
             default = timm.get_pretrained_cfg_value(name, "tag")
             tag = default if default in tags else tags[0]
-        self.card: Any = timm.get_pretrained_cfg(f"{name}.{tag}" if tag else name, allow_unregistered=False)
-        self.model_name = self.place = f"{name}.{self.card.tag}" if self.card.tag else name
-        self.names_weights, self.has_fixed_size = bool(tag), self.card.fixed_input_size
+        card: Any = timm.get_pretrained_cfg(f"{name}.{tag}" if tag else name, allow_unregistered=False)
+        self.card = card
+        self.model_name = self.place = f"{name}.{card.tag}" if card.tag else name
+        self.names_weights, self.has_fixed_size = bool(tag), card.fixed_input_size
         super().__init__(TIMM_PREFIX + self.model_name, model, key)
         if model.pretrained:
-            self.tag = self.card.tag
-            self.weights_classes = self.card.num_classes - (self.card.label_offset or 0)
+            self.tag, self.weights_classes = card.tag, card.num_classes - (card.label_offset or 0)
 
     def spec(self) -> InputSpec:
         return self._published_spec() if self.tag else InputSpec(size=self.card.input_size[1:])
