@@ -264,7 +264,7 @@ class Trap:
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(pickle.dumps({"data": Trap()}), "asks to run .*mkdir"), (b"\x80\x02}q", "is damaged")]
+    ("content", "message"), [(pickle.dumps({"data": Trap()}), "asks for .*mkdir"), (b"\x80\x02}q", "is damaged")]
 )
 def test_a_cifar_file_is_data_and_not_code(content, message, tmp_path):
     write_cifar(tmp_path, CIFAR10, 2)

@@ -116,7 +116,7 @@ def a_checkpoint(root, kind):
     commands += [partial(recipes.report, run), *trainings(root, case.recipe, {"init_from": file})]
     if task == "classification":
         commands += trainings(root, "demo_classify", {"teacher.checkpoint": file})
-        commands += trainings(root, "demo_int8", {"init_from": file})
+        commands += trainings(root, "imagenet_qat", {"init_from": file})
         commands += [partial(recipes.protect, file, output="out.int8", overwrite=True)]
         commands += [partial(recipes.faults, file, {"rates": [1e-3], "repeats": 1}, output="faults", overwrite=True)]
         commands += [partial(recipes.audit, None, {"data.root": root}, checkpoint=file, output="audit", overwrite=True)]
@@ -140,6 +140,9 @@ def a_run_folder(root, kind):
 
 def a_hub_folder(root, kind):
     write_timm() if kind == "timm" else write_model("model", "vit", classes=3)
+    content, write = in_text_file(Path("model/config.json"))
+    names = ["c0", "c1", "c2"]  # A teacher needs them.
+    write(content | ({"label_names": names} if kind == "timm" else {"id2label": dict(enumerate(names))}))
     named = {"model.name": "model", "model.pretrained": True}
     commands = [*model_commands(root, overrides=named, recipe="finetune"), partial(recipes.load, "model")]
     commands += trainings(
@@ -151,7 +154,7 @@ def a_hub_folder(root, kind):
 
 def an_export(root, kind):
     file = recipes.export(a_run(root, kind), output="model.onnx")
-    return [in_onnx(file)], model_commands(root, file)
+    return [in_onnx(file)], model_commands(root, file)[:-1]  # An export cannot be exported.
 
 
 def exported_weights(root, kind):
@@ -166,7 +169,7 @@ def a_protected_file(root, kind):
 
     file = recipes.protect(a_run(root, kind), output="model.int8")
     network, description = recipes.load(file).network, read_protected(file).description.model_dump()
-    return [(description, write)], [*model_commands(root, file), *trainings(root, "demo_int8", {"init_from": file})]
+    return [(description, write)], [*model_commands(root, file), *trainings(root, "imagenet_qat", {"init_from": file})]
 
 
 def a_gallery(root, kind):
@@ -174,7 +177,7 @@ def a_gallery(root, kind):
     gallery = recipes.predict(run, input=root / "train", output="gallery")
     recipes.evaluate(run, output="scores.json")
     search = partial(recipes.predict, run, input=root / "val/c0", output="out.csv", gallery=gallery, overwrite=True)
-    commands = [search, partial(search, calibration="scores.json", false_accept=0.3)]
+    commands = [search, partial(search, calibration="scores.json", false_accept=0.99)]
     commands += [partial(recipes.predict, run, input=root / "train", output=gallery)]
     return [in_text_file(path) for path in (*gallery.glob("*.json"), Path("scores.json"))], commands
 

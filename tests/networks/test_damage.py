@@ -134,7 +134,7 @@ def test_a_small_checkpoint_cannot_ask_for_a_giant_network(fixture, change, word
 
 
 def test_a_network_that_is_cut_from_a_larger_one_still_opens(monkeypatch):
-    monkeypatch.setattr("lightning_recipes.networks.allocation.SPARE_VALUES", 0)
+    monkeypatch.setattr("lightning_recipes.networks.weights.SPARE_VALUES", 0)
     keys = {"model.name": "resnet18", "model.pretrained": False, "model.stages": 1, "trainer.max_steps": 1}
     keys |= {"data.root": released.write_data(Path("data")), "data.batch_size": 6, "data.images_per_identity": 2}
     run = train("demo_reid", keys | {"data.image_size": 8, "trainer.accelerator": "cpu", "schedule.warmup": 0})

@@ -14,7 +14,7 @@ from PIL import Image
 
 from lightning_recipes import RecipeError, evaluate, export, load, train
 from lightning_recipes.data.images import for_scoring
-from lightning_recipes.networks.normalize import Normalize
+from lightning_recipes.networks.preprocessing import Normalize
 from lightning_recipes.networks.weights import load_weights, read_weights
 from lightning_recipes.networks.zoo import find_architecture
 from lightning_recipes.schema.recipe import ModelConfig

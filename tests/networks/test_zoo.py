@@ -7,7 +7,7 @@ from timm.data import create_transform, resolve_data_config
 
 from lightning_recipes import RecipeError, evaluate, load, load_recipe, train
 from lightning_recipes.data.images import for_scoring, read_image
-from lightning_recipes.networks.normalize import Normalize
+from lightning_recipes.networks.preprocessing import Normalize
 from lightning_recipes.networks.zoo import find_architecture
 from support.classification import write_classes
 from support.runs import assert_identical

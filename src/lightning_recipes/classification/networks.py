@@ -11,8 +11,7 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.classification.config import TeacherConfig
 from lightning_recipes.networks.architecture import Architecture
 from lightning_recipes.networks.layers import freeze
-from lightning_recipes.networks.structures import FAMILIES
-from lightning_recipes.networks.zoo import find_architecture
+from lightning_recipes.networks.zoo import FAMILIES, find_architecture
 from lightning_recipes.schema.recipe import ModelConfig
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec

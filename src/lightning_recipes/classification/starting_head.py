@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.imagenet import IMAGENET_CLASSES, as_synsets, synsets
-from lightning_recipes.networks.architecture import Architecture
-from lightning_recipes.networks.heads import ClassNames
+from lightning_recipes.networks.architecture import Architecture, ClassNames
 from lightning_recipes.networks.weights import Weights
 
 

@@ -14,8 +14,8 @@ from pydantic import BaseModel
 
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.targets import argument_names
-from lightning_recipes.networks.allocation import build_for
-from lightning_recipes.networks.checkpoints import as_checkpoint, is_ours, read_torch_file
+from lightning_recipes.networks.checkpoints import as_checkpoint, has_description, read_torch_file
+from lightning_recipes.networks.weights import build_for
 from lightning_recipes.schema.limits import check_input_size
 from lightning_recipes.schema.recipe import ModelConfig
 from lightning_recipes.schema.section import checked
@@ -79,7 +79,7 @@ def saved_arguments(
     content, path = _peek(file, weights_only)
     saved = content.get("hyper_parameters")
     require_trust({key: value for key, value in (saved or {}).items() if key not in given}, path, trust)
-    if not is_ours(content):
+    if not has_description(content):
         return given, None
     checkpoint, names = as_checkpoint(path, content), argument_names(kind)
     description = checkpoint.description

@@ -33,9 +33,9 @@ from lightning_recipes.engine.run_folder.result import Result, Run
 from lightning_recipes.engine.run_folder.summary import Summary
 from lightning_recipes.engine.run_folder.verdict import doubts
 from lightning_recipes.engine.trainer import build_trainer, fit_arguments, instantiate_section
-from lightning_recipes.networks.allocation import build_for
 from lightning_recipes.networks.checkpoints import Description, read_checkpoint
 from lightning_recipes.networks.layers import freeze
+from lightning_recipes.networks.weights import build_for
 from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.spec import InputSpec
 from lightning_recipes.schema.tasks import find_task

@@ -13,11 +13,10 @@ from lightning_recipes.base.paths import absolute
 from lightning_recipes.config.compose import Recipe, load_recipe, with_overrides
 from lightning_recipes.config.overrides import Overrides, as_mapping
 from lightning_recipes.core.facts import Facts
-from lightning_recipes.networks.allocation import build_for
 from lightning_recipes.networks.checkpoints import Checkpoint, read_checkpoint
 from lightning_recipes.networks.layers import is_named
 from lightning_recipes.networks.onnx_files import BUILT_IN_KEYS, ForeignOnnx, is_onnx, read_onnx
-from lightning_recipes.networks.weights import Weights, load_weights
+from lightning_recipes.networks.weights import Weights, build_for, load_weights
 from lightning_recipes.schema.limits import check_input_size
 from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.spec import InputSpec

@@ -22,7 +22,7 @@ from lightning_recipes.exporting.metadata import metadata, run_record
 from lightning_recipes.exporting.tracing import checked_difference, examples, traced
 from lightning_recipes.int8.layers import is_stored
 from lightning_recipes.int8.predictor import with_integers
-from lightning_recipes.networks.checksums import CHECKSUM_KEY, checksum
+from lightning_recipes.networks.checkpoints import CHECKSUM_KEY, checksum
 from lightning_recipes.networks.layers import is_transformer
 from lightning_recipes.networks.onnx_files import PRODUCER, is_onnx, seal
 from lightning_recipes.schema.section import Section

@@ -4,20 +4,57 @@ import json
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
-from lightning_recipes.networks.heads import ClassNames
+from lightning_recipes.base.text import read_text
 from lightning_recipes.networks.layers import layers_of, load_tensors
 from lightning_recipes.schema.recipe import ModelConfig, RecipeConfig
 from lightning_recipes.schema.spec import InputSpec
 
+HUB_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+"""What transformers and timm call the weights that they save beside a `config.json`."""
+
 T = TypeVar("T")
+_ARE_TAGS = {"multi_label_classification": True, "single_label_classification": False}
+
+
+class ClassNames(NamedTuple):
+    names: list[str]
+    multi_label: bool | None = None
+    """Whether the outputs are tags, where the file says."""
+
+
+def read_model_config(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_text(file)))
+    except (ValueError, TypeError) as error:
+        raise RecipeError(f"{file} is not a model's config: {first_line(error)}") from None
+
+
+def names_in_config(config: Mapping[str, Any]) -> ClassNames | None:
+    """Reads transformers' `id2label` or timm's `label_names`."""
+    names = config.get("id2label") or config.get("label_names") or config.get("labels")
+    if isinstance(names, Mapping):
+        names = [names.get(str(number)) for number in range(len(names))]
+    if not (isinstance(names, list) and names and all(isinstance(name, str | int) for name in names)):
+        return None
+    return ClassNames(list(map(str, names)), _ARE_TAGS.get(str(config.get("problem_type"))))
+
+
+def names_of_file(path: Path, metadata: Mapping[str, str]) -> ClassNames | None:
+    """Reads the metadata that `export` writes into a safetensors file, or the config beside a hub model's weights."""
+    with suppress(KeyError, ValueError):
+        if "format_version" in metadata and (found := names_in_config({"labels": json.loads(metadata["classes"])})):
+            return found._replace(multi_label=metadata.get("multi_label") == "true")
+    config = path.with_name("config.json")
+    return names_in_config(read_model_config(config)) if path.name in HUB_WEIGHT_FILES and config.is_file() else None
 
 
 class Architecture(ABC):
@@ -31,30 +68,30 @@ class Architecture(ABC):
     """What builds it again without the files that it was read from."""
 
     def pin(self, model: ModelConfig) -> None:
-        """Write into the config what it left open, so that a saved run builds the same network."""
+        """Writes into the config what it left open, so that a saved run builds the same network."""
         model.pretrained, model.definition = self.tag or False, self.definition
 
     def spec_for_file(self) -> InputSpec | None:
-        """The preprocessing of weights that come from a file, where the network's name tells it."""
+        """Returns the preprocessing of weights that come from a file, where the network's name tells it."""
         return self.spec() if self.tag or self.definition else None
 
     def class_names(self) -> ClassNames | None:
-        """The names that the model's own files give its outputs."""
+        """Returns the names that the model's own files give its outputs."""
         return None
 
     def head_keys(self, network: nn.Module, num_classes: int, spec: InputSpec) -> list[str]:
-        """The tensors of a built network whose shape follows the class count, auxiliary classifiers' too."""
+        """Lists the tensors whose shape follows the class count, including those of auxiliary classifiers."""
         with torch.random.fork_rng(devices=[]):
             wider = self.build(num_classes + 1, spec, pretrained=False).state_dict()
         return [key for key, value in network.state_dict().items() if key in wider and value.shape != wider[key].shape]
 
     @abstractmethod
     def spec(self) -> InputSpec:
-        """The weights' preprocessing; without weights, the classic one at the network's own size."""
+        """Returns the weights' preprocessing, or without weights the classic one at the network's own size."""
 
     @abstractmethod
     def build(self, num_classes: int, spec: InputSpec, *, pretrained: bool, keep_head: bool = False) -> nn.Module:
-        """With `pretrained`, the weights of `tag` are loaded; the classifier's only with `keep_head`."""
+        """Builds the network. `pretrained` loads the body's weights of `tag`, and `keep_head` the classifier's too."""
 
 
 class LibraryArchitecture(Architecture):
@@ -68,7 +105,7 @@ class LibraryArchitecture(Architecture):
 
     @abstractmethod
     def published(self, spec: InputSpec) -> Mapping[str, Tensor]:
-        """The tensors that really are in the published file, fitted to `spec`, under the network's keys."""
+        """Returns the tensors that really are in the published file, fitted to `spec`, under the network's keys."""
 
     def build(self, num_classes: int, spec: InputSpec, *, pretrained: bool, keep_head: bool = False) -> nn.Module:
         network = self.untrained(num_classes, spec)
@@ -95,7 +132,7 @@ class LibraryArchitecture(Architecture):
 
 
 def _after_last_block(keys: list[str], loaded: Mapping[str, Tensor]) -> list[str]:
-    """The layers between the body and the classifier, such as a last norm. A backbone's file may lack those."""
+    """Lists the tensors between the body and the classifier, such as a last norm. A backbone may lack those."""
     in_body = [key in loaded or any(map(str.isdigit, key.split("."))) for key in keys]
     return keys[len(keys) - in_body[::-1].index(True) :] if loaded else []
 
@@ -111,7 +148,7 @@ def no_such_weights(model: ModelConfig, key: str, tag: object, tags: Iterable[st
 
 
 def find_for_recipe(config: RecipeConfig, find: Callable[[Any], T]) -> T:
-    """`find(config.model)`. Beside `init_from`, `model.pretrained=true` is dropped where nothing is published."""
+    """Calls `find(config.model)`. With `init_from`, it drops `model.pretrained=true` if nothing is published."""
     try:
         return find(config.model)
     except NoSuchWeights:
@@ -155,7 +192,7 @@ def _is_gated(error: BaseException | None) -> bool:
 
 
 def saved_definition(model: ModelConfig, source: str) -> dict[str, Any] | None:
-    """`model.definition`, unless it was read from another source than the config now names."""
+    """Returns `model.definition`, unless it was read from another source than the config now names."""
     try:
         saved = json.loads(model.definition) if model.definition else None
         return saved if saved and saved["source"] == source else None

@@ -1,10 +1,11 @@
-"""The checkpoint format: a Lightning checkpoint that describes itself and is data, not code."""
+"""The checkpoint format, a Lightning checkpoint that describes itself, and reading files of tensors safely."""
 
 import argparse
 import pickle
 import warnings
 import zipfile
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,19 @@ from typing import Any
 import numpy as np
 import torch
 from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.errors import Damaged, RecipeError, first_line, refuse_newer
 from lightning_recipes.base.paths import utf8_name
-from lightning_recipes.networks.checksums import verify_archive
 from lightning_recipes.schema.limits import check_extent
 from lightning_recipes.schema.spec import InputSpec
 
 FORMAT_VERSION = 1
 DESCRIPTION_KEY = "lightning_recipes"
+CHECKSUM_KEY = "crc32"
+"""The checksum's key in the metadata of our safetensors files. Those of release 0.1 have none."""
 TRAINER_LOG_MARK = "hparams.yaml"
 """The file by which the `log_dir` of the user's own Trainer is known."""
 
@@ -64,7 +67,7 @@ class Checkpoint:
     path: Path
     description: Description
     weights: dict[str, Tensor]
-    """The network's, under its own keys."""
+    """The network's tensors, under its own keys."""
     notes: tuple[str, ...] = ()
     """What a command that opens the file must tell its user, such as damage that was repaired."""
     details: dict[str, Any] = field(default_factory=dict)
@@ -113,7 +116,7 @@ def write_torch_file(path: Path, content: Any) -> None:
 
 
 def checkpoint_file(path: Path) -> Path:
-    """A file as it is; of a run folder, its best checkpoint, or its last; of a Trainer's `log_dir`, its only one."""
+    """Finds the best or else the last checkpoint of a run folder, or the only one of a Trainer's `log_dir`."""
     if not path.is_dir():
         return path
     for name in ("best.ckpt", "last.ckpt"):
@@ -126,12 +129,12 @@ def checkpoint_file(path: Path) -> Path:
     raise RecipeError(f"{path} holds no checkpoint: expected checkpoints/best.ckpt or checkpoints/last.ckpt.")
 
 
-def is_ours(content: Any) -> bool:
+def has_description(content: Any) -> bool:
     return isinstance(content, dict) and isinstance(content.get(DESCRIPTION_KEY), dict)
 
 
 def as_checkpoint(path: Path, content: Any) -> Checkpoint:
-    if not is_ours(content):
+    if not has_description(content):
         raise RecipeError(
             f"{path} is not a checkpoint of lightning_recipes. To use its weights, give recipe=NAME init_from=FILE."
         )
@@ -152,3 +155,46 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
     """Open a checkpoint file, or a run folder's best. Leave out `verify` only where the weights are not used."""
     path = checkpoint_file(path)
     return as_checkpoint(path, read_torch_file(path, verify))
+
+
+def checksum(tensors: Mapping[str, Tensor]) -> int:
+    """Returns the CRC-32 of the tensors' names, types, shapes and values."""
+    return _running_checksum((name, tensors[name]) for name in sorted(tensors))
+
+
+def _running_checksum(tensors: Iterable[tuple[str, Tensor]]) -> int:
+    value = 0
+    for name, tensor in tensors:
+        value = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), value)
+        value = zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data, value)
+    return value
+
+
+def verify_safetensors(path: Path) -> None:
+    try:
+        with utf8_name(path) as link, safe_open(link, "pt") as file:
+            if (saved := (file.metadata() or {}).get(CHECKSUM_KEY)) is None:
+                return
+            found = _running_checksum((name, file.get_tensor(name)) for name in sorted(file.keys()))
+    except (SafetensorError, OSError, RuntimeError) as error:
+        raise Damaged(f"{path} is cut off or damaged: {first_line(error)}") from None
+    if saved != str(found):
+        raise Damaged(f"{path} is damaged: it fails its checksum. Restore it from a copy.")
+
+
+def verify_archive(path: Path, tensors: bool = True) -> None:
+    """`torch.save` writes a zip file with a CRC for each record, and `torch.load` never looks at them."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            records = archive.infolist()
+            if sum(record.file_size for record in records) > path.stat().st_size:
+                raise zipfile.BadZipFile("Its records are larger than the file")
+            # torch can be told to write none.
+            for record in records if any(record.CRC for record in records) else ():
+                if tensors or record.filename.split("/")[1:2] != ["data"]:
+                    with archive.open(record) as file:
+                        while file.read(2**20):
+                            pass
+    except Exception as error:  # A damaged index can ask for any decoder, and each has its own errors.
+        cause = "it fails its checksum" if "CRC" in str(error) else first_line(error)[:200].rstrip(".")
+        raise Damaged(f"{path} is damaged: {cause}. Restore it from a copy.") from None

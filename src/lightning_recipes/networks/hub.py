@@ -16,10 +16,17 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
 from lightning_recipes.base.errors import RecipeError, first_line, nearest
-from lightning_recipes.networks.architecture import Architecture, LibraryArchitecture, downloading, saved_definition
-from lightning_recipes.networks.heads import ClassNames, names_in_config, read_model_config
+from lightning_recipes.networks.architecture import (
+    Architecture,
+    ClassNames,
+    LibraryArchitecture,
+    downloading,
+    names_in_config,
+    read_model_config,
+    saved_definition,
+)
+from lightning_recipes.networks.preprocessing import Preprocessing, Processor, measure_preprocessing
 from lightning_recipes.networks.probing import choose_memory_format, freeze_unused
-from lightning_recipes.networks.processors import Preprocessing, Processor, measure_preprocessing
 from lightning_recipes.networks.timm_models import Timm
 from lightning_recipes.schema.recipe import ModelConfig
 from lightning_recipes.schema.spec import InputSpec
@@ -155,7 +162,7 @@ class _FromHub(LibraryArchitecture):
         return self.saved.spec
 
     def class_names(self) -> ClassNames | None:
-        """They are read anew, since a long list has no place in every checkpoint's config."""
+        """The names are read anew, since a long list has no place in every checkpoint's config."""
         return names_in_config(_read_config(self.name, self.revision, self.key)) if self.saved.classes else None
 
 
@@ -227,7 +234,7 @@ def _read_tensors(kind: Any, source: str | None, **options: Any) -> tuple[dict[s
 
 
 def in_loaded_names(network: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A file's tensors under the names that transformers gives them as it loads, if the network is one of its own."""
+    """Renames a file's tensors as transformers does when it loads them, if the network is one of its own."""
     library, known = sys.modules.get("transformers"), network.state_dict().keys()
     if not (library and isinstance(network, library.PreTrainedModel)) or tensors.keys() <= known:
         return tensors

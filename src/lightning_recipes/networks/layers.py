@@ -16,7 +16,7 @@ def is_named(key: str, patterns: Sequence[str]) -> bool:
 
 
 def layers_of(keys: Iterable[str]) -> list[str]:
-    """The layers that hold these tensors, each once."""
+    """Lists the layers that hold these tensors, each once."""
     return list(dict.fromkeys(key.rsplit(".", 1)[0] for key in keys))
 
 
@@ -28,7 +28,7 @@ def load_tensors(network: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 
 def freeze(network: nn.Module, layers: bool | Sequence[str]) -> None:
-    """`model.freeze`. With True, the network's `frozen_body`, or else all but the last layer that has weights."""
+    """Applies `model.freeze`. True means the network's `frozen_body`, or else all but the last layer with weights."""
     if not layers:
         return
     if layers is True:
@@ -58,7 +58,7 @@ def hold_statistics(network: nn.Module) -> None:
 
 
 def depths_below_output(network: nn.Module) -> dict[nn.Parameter, int]:
-    """For each parameter, how many blocks lie above its own. A block is a numbered layer, such as `blocks.3`.
+    """Counts the blocks above each parameter's own. A block is a numbered layer, such as `blocks.3`.
 
     Layers before the first block count as one, and so do those after the last. In a network with no numbered layer,
     each of the outermost layers is a block.
@@ -76,7 +76,7 @@ def depths_below_output(network: nn.Module) -> dict[nn.Parameter, int]:
 
 
 def _block_of(network: nn.Module, key: str) -> str:
-    """The outermost numbered layer that holds a parameter: `blocks.3`, or a sequence's `encoder_layer_3`."""
+    """Names the outermost numbered layer that holds a parameter: `blocks.3`, or a sequence's `encoder_layer_3`."""
     names, parent = key.split(".")[:-1], network
     for position, name in enumerate(names):
         if name.isdigit() or (name[-1].isdigit() and isinstance(parent, nn.Sequential)):

@@ -34,7 +34,7 @@ class ForeignOnnx(RecipeError):
 
 
 class OnnxNetwork(nn.Module):
-    """From floats in [0, 1] to the graph's first output. It computes on the CPU, wherever its input is."""
+    """Maps floats in [0, 1] to the graph's first output. It computes on the CPU, wherever its input is."""
 
     def __init__(self, content: bytes, reach: int | None = None, size_multiple: int = 1) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ def is_onnx(path: Path) -> bool:
 
 
 def seal(content: bytes) -> bytes:
-    """The checksum that ends a file, as the model's `doc_string`.
+    """Returns the checksum that ends a file, as the model's `doc_string`.
 
     A tool that saves the model again moves that field forward, so a graph that was changed on purpose is not checked.
     """
@@ -110,7 +110,7 @@ def read_graph(path: Path) -> tuple[Any, bytes]:
 
 
 def _tensors(message: Any) -> Iterator[Any]:
-    """Every tensor of a model, wherever it lies: in attributes, subgraphs and functions too."""
+    """Yields every tensor of a model, wherever it lies: in attributes, subgraphs and functions too."""
     if message.DESCRIPTOR.name == "TensorProto":
         yield message
         return

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_recipes.base.errors import RecipeError, first_line
-from lightning_recipes.networks.normalize import Normalize
+from lightning_recipes.networks.preprocessing import Normalize
 from lightning_recipes.schema.spec import InputSpec
 
 
 @contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients, after which each layer is in the mode that it had."""
+    """Sets eval mode without gradients, and then gives each layer back the mode that it had."""
     modes = [(layer, layer.training) for layer in network.modules()]
     network.eval()
     try:
@@ -52,7 +52,7 @@ def choose_memory_format(network: nn.Module, spec: InputSpec) -> Normalize:
 
 
 def output_of(network: nn.Module, spec: InputSpec) -> Any:
-    """What the network returns for one black image, in eval mode."""
+    """Returns the network's output for one black image, in eval mode."""
     with evaluating(network):
         return network(_example(network, spec))
 
@@ -71,7 +71,7 @@ def freeze_unused(network: nn.Module, spec: InputSpec) -> None:
 
 
 def count_flops(network: nn.Module, spec: InputSpec) -> int:
-    """Of one image's forward pass. A multiply-add counts as two."""
+    """Counts the operations of one image's forward pass. A multiply-add counts as two."""
     from torch.utils.flop_counter import FlopCounterMode  # Slow to import.
 
     # The counter's module tracker cannot follow parameters that want gradients while gradients are off.

@@ -1,6 +1,7 @@
-"""`init_from`: weights from our files and from other people's."""
+"""Loading weights from our files and from other people's, as `init_from` does."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,16 +9,23 @@ from typing import Any
 import safetensors
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
 from lightning_recipes.base.paths import utf8_name
-from lightning_recipes.networks.checkpoints import Description, as_checkpoint, checkpoint_file, is_ours, read_torch_file
-from lightning_recipes.networks.checksums import verify_safetensors
-from lightning_recipes.networks.heads import HUB_WEIGHT_FILES, ClassNames, names_of_file
+from lightning_recipes.networks.architecture import HUB_WEIGHT_FILES, ClassNames, names_of_file
+from lightning_recipes.networks.checkpoints import (
+    Description,
+    as_checkpoint,
+    checkpoint_file,
+    has_description,
+    read_torch_file,
+    verify_safetensors,
+)
 from lightning_recipes.networks.hub import in_loaded_names
 from lightning_recipes.networks.layers import is_named, layers_of, load_tensors
-from lightning_recipes.networks.positions import fit_positions
+from lightning_recipes.schema.limits import SPARE_TENSORS, SPARE_VALUES
 
 # Where training scripts keep the state dict inside their checkpoint.
 _AVERAGED = ("state_dict_ema", "model_ema", "ema_state_dict", "params_ema", "ema")
@@ -49,7 +57,7 @@ def read_weights(path: Path) -> Weights:
         except (safetensors.SafetensorError, OSError) as error:
             raise RecipeError(f"{path} is missing, cut off or damaged: {first_line(error)}") from None
     content = read_torch_file(path)
-    if is_ours(content):
+    if has_description(content):
         checkpoint = as_checkpoint(path, content)
         return Weights(path, checkpoint.weights, checkpoint.description)
     if isinstance(content, Mapping):
@@ -74,7 +82,7 @@ def _unwrapped(content: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
 
 
 def renamed(weights: Weights, prefixes: Mapping[str, str]) -> Weights:
-    """`init_rename`. Of the prefixes that a key has, the longest counts."""
+    """Applies `init_rename`. The longest prefix that a key has counts."""
 
     def under(key: str, prefix: str) -> bool:
         return not prefix or f"{key}.".startswith(f"{prefix}.")
@@ -96,7 +104,7 @@ def renamed(weights: Weights, prefixes: Mapping[str, str]) -> Weights:
 
 
 def _under_own_keys(tensors: Mapping[str, Tensor], known: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Without as much of a prefix that all keys share as makes most of them the network's."""
+    """Strips the prefix that all keys share, as far as gives the most keys that the network knows."""
     options = [dict(tensors)]
     while len({key.partition(".")[0] for key in options[-1]}) == 1 and all("." in key for key in options[-1]):
         options.append({key.partition(".")[2]: value for key, value in options[-1].items()})
@@ -105,7 +113,7 @@ def _under_own_keys(tensors: Mapping[str, Tensor], known: Mapping[str, Tensor]) 
 
 
 def _renaming(spare: Mapping[str, Tensor], lacking: Mapping[str, Tensor]) -> dict[str, str]:
-    """The prefixes that would turn the file's spare keys into the lacking ones, if their shapes agree in order."""
+    """Finds the prefixes that turn the file's spare keys into the lacking ones, if their shapes agree in order."""
     old, new = ([key for key in keys if not key.endswith("num_batches_tracked")] for keys in (spare, lacking))
     if [spare[key].shape for key in old] != [lacking[key].shape for key in new]:
         return {}
@@ -119,14 +127,14 @@ def _renaming(spare: Mapping[str, Tensor], lacking: Mapping[str, Tensor]) -> dic
 
 
 def _own_key(key: str, known: Mapping[str, Tensor]) -> str:
-    """The key without wrappers. Classic scripts also wrap inner parts: `features.module.0.weight`."""
+    """Strips wrappers from a key. Classic scripts also wrap inner parts: `features.module.0.weight`."""
     while key not in known and key.startswith(_PREFIXES):
         key = key.partition(".")[2]
     return key if key in known else key.replace(".module.", ".")
 
 
 def under_network_keys(network: nn.Module, weights: Weights) -> dict[str, Tensor]:
-    """The file's tensors without wrappers' prefixes, and under the names that the network's library gives them."""
+    """Returns the tensors without wrappers' prefixes, and under the names that the network's library gives them."""
     given = _under_own_keys(weights.tensors, network.state_dict())
     return given if weights.description else in_loaded_names(network, given)
 
@@ -178,10 +186,99 @@ def load_weights(network: nn.Module, weights: Weights, exclude: Sequence[str] = 
 
 
 def with_new_rows(weights: Weights, network: nn.Module, old: int) -> Weights:
-    """A head for `old` classes, followed by the network's own rows for any more."""
+    """Extends a head for `old` classes with the network's own rows for the further ones."""
     tensors = dict(weights.tensors)
     for key, wanted in network.state_dict().items():
         given = tensors.get(key)
         if given is not None and given.shape == (old, *wanted.shape[1:]) and wanted.ndim and len(wanted) > old:
             tensors[key] = torch.cat([given, wanted[old:]])
     return replace(weights, tensors=tensors)
+
+
+def fit_positions(network: nn.Module, given: dict[str, Tensor], old_size: tuple[int, int] | None) -> dict[str, Tensor]:
+    """Resamples position embeddings to the network's grid. Without `old_size`, the old grid is taken as square."""
+    fitted = {}
+    for key, wanted in network.named_parameters():
+        owner, _, name = key.rpartition(".")
+        old = given.get(key)
+        if old is None or name not in ("pos_embed", "pos_embedding") or (old.shape == wanted.shape and not old_size):
+            continue
+        grid = _grid(network, owner)
+        if not grid or not old.ndim == wanted.ndim == 3 or old.shape[2] != wanted.shape[2]:
+            continue
+        extra = wanted.shape[1] - math.prod(grid)
+        patches = old.shape[1] - extra
+        rows = round(math.sqrt(max(1, patches) * (old_size[0] / old_size[1] if old_size else 1)))
+        if patches > 0 and patches % rows == 0 and (before := (rows, patches // rows)) != grid:
+            from timm.layers import resample_abs_pos_embed
+
+            fitted[key] = resample_abs_pos_embed(old, list(grid), list(before), num_prefix_tokens=extra)
+            say(f"Note     {key} is resampled from {before[0]}×{before[1]} patches to {grid[0]}×{grid[1]}.")
+    return fitted
+
+
+def _grid(network: nn.Module, owner: str) -> tuple[int, int] | None:
+    """Returns the rows and columns of patches, as timm or torchvision keeps them."""
+    inner: Any = network.get_submodule(owner)
+    outer: Any = network.get_submodule(owner.rpartition(".")[0])
+    if size := getattr(getattr(inner, "patch_embed", None), "grid_size", None):
+        return size[0], size[1]
+    if hasattr(outer, "image_size") and hasattr(outer, "patch_size"):
+        return (outer.image_size // outer.patch_size,) * 2
+    return None
+
+
+_BY_SHAPE = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.full)
+
+
+class _OverBudget(BaseException):
+    """Not an Exception, which the code that builds a network may catch."""
+
+
+class _Budget(TorchFunctionMode):
+    """Counts the tensors that are made and their values, before each is allocated."""
+
+    def __init__(self, tensors: int, values: float) -> None:
+        super().__init__()
+        self.tensors, self.values = tensors, values
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _BY_SHAPE:
+            shape = kwargs.get("size", args[0] if args and isinstance(args[0], tuple | list) else args)
+            self.tensors, self.values = self.tensors - 1, self.values - math.prod(shape)
+        elif function is torch.linspace:
+            self.values -= kwargs["steps"] if "steps" in kwargs else args[2]
+        elif function is torch.arange and len(args) == 1:
+            self.values -= args[0]
+        if self.tensors < 0 or self.values < 0:
+            raise _OverBudget
+        return function(*args, **kwargs)
+
+
+def build_for(weights: Mapping[str, Tensor], path: Path, build: Callable[[], nn.Module]) -> nn.Module:
+    """Calls `build`, unless its network is far larger than the `weights` from `path` that are meant to fill it."""
+    # Storage is counted, since a tensor with a stride of 0 has more values than the file holds.
+    stored = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() // t.itemsize for t in weights.values()}
+    held = min(sum(stored.values()), sum(tensor.numel() for tensor in weights.values()))
+    tensors, values = SPARE_TENSORS + 4 * len(weights), SPARE_VALUES + 2 * held
+    try:
+        with _Budget(tensors, values):
+            return build()
+    except _OverBudget:
+        pass
+    # It may be cut from a larger one, as a ResNet's first stages are. The meta device gives shapes without memory.
+    try:
+        with torch.device("meta"), _Budget(tensors, math.inf):
+            wanted = sum(tensor.numel() for tensor in build().state_dict().values())
+        excess = f"{wanted:,} values" if wanted > values else None
+    except _OverBudget:
+        excess = f"more than {tensors:,} tensors"
+    except (RecipeError, RuntimeError, TypeError) as error:
+        excess = f"more than {values:,} values ({first_line(error)[:200]})"
+    if excess:
+        raise RecipeError(
+            f"The weights in {path} do not fit the network that its config describes. That has {excess}, and the "
+            f"file has {held:,} values in {len(weights):,} tensors."
+        )
+    return build()

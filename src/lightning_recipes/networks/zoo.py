@@ -1,5 +1,6 @@
 """Networks by name, with the preprocessing that their weights were trained on."""
 
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,15 +8,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_recipes.base.errors import RecipeError, nearest
+from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.targets import accepts, construct, import_target, takes_any
-from lightning_recipes.networks.architecture import Architecture, LibraryArchitecture, no_such_weights
+from lightning_recipes.base.text import read_text
+from lightning_recipes.networks import mcunet, zennet
+from lightning_recipes.networks.architecture import Architecture, LibraryArchitecture, no_such_weights, saved_definition
 from lightning_recipes.networks.hub import HUB_PREFIX, from_hub
-from lightning_recipes.networks.structures import FAMILIES, Structured
 from lightning_recipes.networks.timm_models import TIMM_PREFIX, NamedTimm
 from lightning_recipes.schema.recipe import ModelConfig
 from lightning_recipes.schema.spec import InputSpec
 
 # timm and torchvision take seconds to import, so each is imported where it is used.
+
+FAMILIES = {"mcunet": mcunet, "zennet": zennet}
 
 
 def find_architecture(
@@ -30,7 +35,7 @@ def find_architecture(
     if model.name in own:
         return _Factory(own[model.name], model, key)
     if model.name in FAMILIES:
-        return Structured(model, key)
+        return _Structured(model, key)
     if HUB_PREFIX in model.name or ("/" in model.name and not model.name.startswith(TIMM_PREFIX)):
         return from_hub(model, key)
 
@@ -119,3 +124,27 @@ class _Torchvision(LibraryArchitecture):
         if spec.size and self.name.startswith("vit_"):
             return vision_transformer.interpolate_embeddings(spec.size[0], source.patch_size, source.state_dict())
         return source.state_dict()
+
+
+class _Structured(Architecture):
+    """A network that a structure file describes."""
+
+    def __init__(self, model: ModelConfig, key: str) -> None:
+        if model.pretrained:
+            raise no_such_weights(model, key, model.pretrained, ())
+        self.family, self.args, self.key = FAMILIES[str(model.name)], dict(model.args), key
+        if not (file := self.args.pop("structure", None)):
+            raise RecipeError(f"{key}.name={model.name} needs {key}.args.structure=FILE.")
+        self.file, saved = Path(str(file)), saved_definition(model, str(file))
+        self.text = saved["structure"] if saved else read_text(absolute(self.file))
+        try:
+            self.family.parse(self.text)
+        except RecipeError as error:
+            raise RecipeError(f"{file} is not a structure of {model.name}: {error}") from None
+        self.definition = json.dumps({"source": str(file), "structure": " ".join(self.text.split())})
+
+    def spec(self) -> InputSpec:
+        return self.family.input_spec(self.text, self.file.name)
+
+    def build(self, num_classes: int, spec: InputSpec, *, pretrained: bool, keep_head: bool = False) -> nn.Module:
+        return construct(self.family.build, self.args, f"{self.key}.args", self.text, num_classes)

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from lightning_recipes.base.errors import RecipeError, first_line
+from lightning_recipes.base.pickles import read_pickle
 from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.table import SampleTable, Sets
 
-_DAMAGE = (pickle.UnpicklingError, EOFError, ValueError, TypeError, LookupError, AttributeError, OverflowError)
+_DAMAGE = (pickle.UnpicklingError, ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
 class _Pixels(ImageList):
@@ -52,7 +53,7 @@ def _read(split: str, files: Sequence[str], meta: Path, kind: str) -> SampleTabl
         for path in (meta.with_name(name) for name in files):
             batch = _load(path)
             labels.append(np.array(batch[f"{kind}labels"], np.int64))
-            pixels.append(batch["data"].pixels(len(labels[-1])))
+            pixels.append(np.asarray(batch["data"], np.uint8).reshape(len(labels[-1]), 3, 32, 32).transpose(0, 2, 3, 1))
             if labels[-1].min() < 0 or labels[-1].max() >= len(names):
                 raise ValueError(f"it has labels that {meta.name} does not name")
     except OSError as error:
@@ -64,32 +65,8 @@ def _read(split: str, files: Sequence[str], meta: Path, kind: str) -> SampleTabl
 
 
 def _load(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return {_text(key): value for key, value in _Unpickler(file, encoding="bytes").load().items()}
+    return {_text(key): value for key, value in read_pickle(path).items()}
 
 
 def _text(value: object) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
-
-
-class _Inert:
-    """Stands in for NumPy's constructors, and only keeps what the pickle hands them."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.parts = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.parts = state
-
-    def pixels(self, count: int) -> np.ndarray:
-        [raw] = (part for part in self.parts if isinstance(part, bytes | bytearray) and len(part) > 1)
-        return np.frombuffer(raw, np.uint8).reshape(count, 3, 32, 32).transpose(0, 2, 3, 1)
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
-            return _Inert
-        if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes in Python 2's format.
-            return lambda text, _: text.encode("latin-1")
-        raise pickle.UnpicklingError(f"it asks to run {module}.{name}")

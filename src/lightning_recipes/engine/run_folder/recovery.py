@@ -11,8 +11,7 @@ from lightning_recipes.base.errors import Damaged, RecipeError
 from lightning_recipes.base.text import write_csv
 from lightning_recipes.core.task import resolve_monitor
 from lightning_recipes.engine.run_folder.result import read_metrics
-from lightning_recipes.networks.checkpoints import Description, as_checkpoint, read_torch_file
-from lightning_recipes.networks.checksums import verify_safetensors
+from lightning_recipes.networks.checkpoints import Description, as_checkpoint, read_torch_file, verify_safetensors
 
 _OURS = ("best.ckpt", "epoch_*.ckpt", "step_*.ckpt")
 

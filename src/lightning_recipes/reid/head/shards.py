@@ -20,7 +20,7 @@ from lightning_recipes.base import ranks
 from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.errors import RecipeError, first_line, refuse_newer
 from lightning_recipes.base.paths import utf8_name
-from lightning_recipes.networks.checksums import CHECKSUM_KEY, checksum, verify_safetensors
+from lightning_recipes.networks.checkpoints import CHECKSUM_KEY, checksum, verify_safetensors
 from lightning_recipes.reid.head.rowwise import group_of
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from lightning_recipes.networks.checksums import checksum
+from lightning_recipes.networks.checkpoints import checksum
 from lightning_recipes.schema.spec import InputSpec
 
 _KEYS = {"size": "data.image_size", "interpolation": "data.interpolation", "pixel_range": "data.pixel_range"}

@@ -19,9 +19,8 @@ from lightning_recipes.base import internals
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError, first_line, nearest
 from lightning_recipes.base.targets import construct
-from lightning_recipes.networks.allocation import build_for
-from lightning_recipes.networks.checkpoints import checkpoint_file, is_ours, read_torch_file
-from lightning_recipes.networks.weights import read_weights
+from lightning_recipes.networks.checkpoints import checkpoint_file, has_description, read_torch_file
+from lightning_recipes.networks.weights import build_for, read_weights
 from lightning_recipes.schema.recipe import ModelConfig
 from lightning_recipes.super_resolution.architectures.padding import SizeRule, adapt, own_forward
 
@@ -213,7 +212,7 @@ def read_community_file(path: Path) -> CommunityFile | None:
         content = read_weights(path).tensors if path.suffix == ".safetensors" else read_torch_file(path)
     except RecipeError:
         return None
-    if is_ours(content) or not isinstance(content, Mapping) or not all(isinstance(key, str) for key in content):
+    if has_description(content) or not isinstance(content, Mapping) or not all(isinstance(key, str) for key in content):
         return None
     from spandrel import canonicalize_state_dict
 

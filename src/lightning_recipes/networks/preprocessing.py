@@ -1,4 +1,4 @@
-"""Another library's preprocessing as an `InputSpec`. It is measured and then compared, since settings can mislead."""
+"""From pixels to a network's input, and measuring how another library's processor does it."""
 
 from collections.abc import Callable
 from itertools import product
@@ -7,11 +7,30 @@ from typing import NamedTuple, get_args
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.networks.normalize import Normalize
 from lightning_recipes.schema.spec import InputSpec, Interpolation, scoring_view
+
+
+class Normalize(nn.Module):
+    """Turns integer pixels, or floats in [0, 1], into a network's input. It runs on the device."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, spec: InputSpec) -> None:
+        super().__init__()
+        mean, std = (torch.tensor(values).view(1, -1, 1, 1) for values in (spec.mean, spec.std))
+        self.register_buffer("scale", 1 / std, persistent=False)
+        self.register_buffer("shift", -mean / std, persistent=False)
+        self.memory_format = torch.contiguous_format
+
+    def forward(self, images: Tensor) -> Tensor:
+        white = 1 if images.is_floating_point() else torch.iinfo(images.dtype).max
+        pixels = images.to(self.scale.dtype).contiguous(memory_format=self.memory_format)
+        return torch.addcmul(self.shift, pixels, self.scale / white)
+
 
 Processor = Callable[[Image.Image], Tensor]
 """Turns a picture into a network's C×H×W input."""
@@ -54,7 +73,7 @@ def measure_preprocessing(process: Processor) -> Preprocessing:
 
 
 def _measure_colours(process: Processor) -> Preprocessing:
-    """The size, the normalisation and the channel order, from pictures of one colour."""
+    """Measures the size, the normalisation and the channel order, from pictures of one colour."""
     black, tall = (process(Image.new("RGB", size)) for size in ((400, 300), (300, 400)))
     if black.ndim != 3 or len(black) != 3:
         raise RecipeError(f"it gives tensors of shape {list(black.shape)}, and not three planes of pixels")
@@ -76,7 +95,7 @@ def _measure_colours(process: Processor) -> Preprocessing:
 
 
 def _resized_width(grey_levels: Processor) -> float:
-    """The width that a square picture has before its centre is cut, from the slope of a ramp across it."""
+    """Measures the width that a square picture has before its centre is cut, by the slope of a ramp across it."""
     ramp = Image.linear_gradient("L").transpose(Image.Transpose.TRANSPOSE).convert("RGB")
     plane = grey_levels(ramp)[1]
     row = plane[len(plane) // 2, 1:-1].numpy()
@@ -84,13 +103,13 @@ def _resized_width(grey_levels: Processor) -> float:
 
 
 def _test_picture(height: int, width: int) -> Image.Image:
-    """Blotches of a few output pixels each: fine enough to tell filters apart, and coarse enough to forgive one."""
+    """Draws blotches of a few output pixels: fine enough to tell filters apart, and coarse enough to forgive one."""
     noise = np.random.default_rng(0).integers(0, 256, (height // 4 + 2, width * 3 // 8 + 2, 3), np.uint8)
     return Image.fromarray(noise).resize((3 * width, 2 * height), Image.Resampling.BICUBIC)
 
 
 def _difference(picture: Image.Image, spec: InputSpec, theirs: Tensor) -> float:
-    """The mean difference in grey levels. Libraries round an odd margin differently, so it allows a pixel's shift."""
+    """Returns the mean difference in grey levels. It allows a pixel's shift, since libraries round margins apart."""
     size, box = scoring_view(*picture.size, spec)
     ours = picture.resize(size, Image.Resampling[spec.interpolation.upper()]).crop(box)
     inner, pixels = np.asarray(ours, np.float32)[1:-1, 1:-1], theirs.permute(1, 2, 0).numpy()
