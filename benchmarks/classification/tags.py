@@ -14,7 +14,7 @@ from sklearn.multiclass import OneVsRestClassifier
 
 from benchmarks.common import parser, print_table
 from lightning_recipes import Run, evaluate, train
-from lightning_recipes.data.sampling import Draw
+from lightning_recipes.data.sampling import BatchIndices
 from lightning_recipes.engine.opening import Model, find_source
 
 
@@ -26,7 +26,7 @@ def features_and_tags(run: Run) -> list[tuple[np.ndarray, np.ndarray]]:
     data.train_set.augment = None
     sets = []
     for samples in (data.train_set, *data.scored_sets["val"], *data.scored_sets["test"]):
-        batches = [samples[Draw(part)] for part in np.array_split(np.arange(len(samples)), len(samples) // 32)]
+        batches = [samples[BatchIndices(part)] for part in np.array_split(np.arange(len(samples)), len(samples) // 32)]
         features = torch.cat([module.features(batch["image"]) for batch in batches])
         sets.append((features.numpy(), torch.cat([batch["label"] for batch in batches]).numpy()))
     return sets

@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 
 from lightning_recipes import check
 from lightning_recipes.data.splits import copies
-from lightning_recipes.data.splits.dealing import components
+from lightning_recipes.data.splits.holdout import components
 from support.photos import copy_of, exposed, photo, save
 
 

@@ -11,8 +11,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 from lightning_recipes import RecipeError, check, evaluate, load_recipe, train
 from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.data.listing import FileList
-from lightning_recipes.data.splits.dealing import deal_folds, deal_share
-from lightning_recipes.data.splits.holdout import Fold, cut_images
+from lightning_recipes.data.splits.holdout import Fold, cut_images, deal_folds, deal_share
 from lightning_recipes.reid.data import ReidDataModule
 from lightning_recipes.super_resolution.config import SuperResolutionDataConfig
 from lightning_recipes.super_resolution.layouts.splits import SuperResolutionSplits

@@ -2,15 +2,15 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_recipes.data.sampling import PADDING, ScoreDraws, TrainDraws
+from lightning_recipes.data.sampling import PADDING, ScoreBatchSampler, TrainBatchSampler
 
 
 def epoch(count, batch, passes=1, ranks=1, number=0):
     """Each step's (sample, seed) pairs, over all passes and ranks."""
     steps = [[] for _ in range(count // batch)]
     for rank in range(ranks):
-        place = {"passes": passes, "rank": rank, "world_size": ranks}
-        draws = TrainDraws(lambda g: g.permutation(count), steps=len(steps), batch_size=batch, seed=1, **place)
+        place = {"micro_batches": passes, "rank": rank, "world_size": ranks}
+        draws = TrainBatchSampler(lambda g: g.permutation(count), steps=len(steps), batch_size=batch, seed=1, **place)
         draws.set_epoch(number)
         for draw in draws:
             steps[draw.step % len(steps)] += zip(draw.indices.tolist(), draw.seeds.tolist(), strict=True)
@@ -27,7 +27,7 @@ def test_ranks_and_passes_take_slices_of_one_global_batch(count, each, passes, r
 
 @given(st.integers(1, 120), st.integers(1, 9), st.integers(1, 5))
 def test_each_sample_is_scored_once_in_equally_many_batches(count, batch, ranks):
-    dealt = [list(ScoreDraws(count, batch_size=batch, rank=rank, world_size=ranks)) for rank in range(ranks)]
+    dealt = [list(ScoreBatchSampler(count, batch_size=batch, rank=rank, world_size=ranks)) for rank in range(ranks)]
     assert len({len(draws) for draws in dealt}) == 1
     indices = np.concatenate([draw.indices for draws in dealt for draw in draws])
     assert sorted(indices[indices != PADDING]) == list(range(count))

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_recipes import RecipeError, load_recipe
+from lightning_recipes.data.labels.columns import read_table
 from lightning_recipes.data.labels.rows import FileFinder
-from lightning_recipes.data.labels.tables import read_table
 
 CLEAN = "path,label\nimages/a.jpg,007\nimages/été b.jpg,NA\nimages/c.png,café crème\n"
 COLUMNS = {"path": ["images/a.jpg", "images/été b.jpg", "images/c.png"], "label": ["007", "NA", "café crème"]}

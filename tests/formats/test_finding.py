@@ -10,9 +10,8 @@ import pytest
 
 from lightning_recipes import RecipeError, check, load_recipe
 from lightning_recipes.classification.data import ClassificationDataModule
-from lightning_recipes.data.formats import index, shard_images
-from lightning_recipes.data.formats.finding import find_shards
-from lightning_recipes.data.formats.stored import find_stored
+from lightning_recipes.data.formats import index, shards
+from lightning_recipes.data.formats.finding import find_shards, find_stored
 from lightning_recipes.data.formats.tar import WebDataset
 from lightning_recipes.data.table import ReadOptions
 from support.databases import as_file, photo, write_photos
@@ -172,7 +171,7 @@ def test_a_shard_that_changes_during_a_run_is_named(tmp_path):
 def test_many_shards_are_indexed_by_workers_and_read_through_few_open_files(tmp_path, monkeypatch):
     monkeypatch.setattr(index, "_WORTH_WORKERS", 0)
     monkeypatch.setattr(index, "usable_cores", lambda: 2)
-    monkeypatch.setattr(shard_images, "_opened", shard_images.lru_cache(8)(shard_images._opened.__wrapped__))
+    monkeypatch.setattr(shards, "_opened", shards.lru_cache(8)(shards._opened.__wrapped__))
     names = [f"t-{number:04d}.tar" for number in range(60)]
     for name in names:
         shard(name)

@@ -5,7 +5,7 @@ import struct
 import tarfile
 
 from lightning_recipes.data.findings import refuse
-from lightning_recipes.data.formats.stored import find_stored
+from lightning_recipes.data.formats.finding import find_stored
 from lightning_recipes.data.table import ReadOptions
 
 MAGIC = struct.pack("<I", 0xCED7230A)

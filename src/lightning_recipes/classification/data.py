@@ -22,7 +22,7 @@ from lightning_recipes.core.data import SplitDataModule, TaskDataModule
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.data.formats.datasets import Datasets, take_datasets
 from lightning_recipes.data.samples import Batch, Samples
-from lightning_recipes.data.sampling import ScoreDraws, TrainDraws, per_device_batch
+from lightning_recipes.data.sampling import ScoreBatchSampler, TrainBatchSampler, per_device_batch
 from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.section import checked
@@ -84,7 +84,7 @@ class ClassificationDataModule(SplitDataModule):
         source.known_tags = classes or ()
         source.datasets = datasets
         sets = source.read(splits)
-        source.findings.settle(skip_missing=config.skip_unreadable)
+        source.findings.raise_or_warn(skip_missing=config.skip_unreadable)
         if classes is None:
             classes = _class_list(sets, config.num_classes, imagenet_head, source.held)
         elif origin and not sets["train"].numbered:
@@ -129,14 +129,14 @@ class ClassificationDataModule(SplitDataModule):
     def classes(self) -> list[str]:
         return self.facts.classes
 
-    def loader(self, samples: Samples, draws: TrainDraws | ScoreDraws) -> Iterable[Batch]:
+    def loader(self, samples: Samples, draws: TrainBatchSampler | ScoreBatchSampler) -> Iterable[Batch]:
         if self.config.backend == "torch":
             if isinstance(samples, ClassSamples) and self._distorts_batches(samples.augment):
                 return ReplayLoader(samples, self._device(), **self.loader_options(draws))
             return super().loader(samples, draws)
         assert isinstance(samples, ClassSamples)
-        if isinstance(draws, TrainDraws):
-            per_device = per_device_batch(draws.batch_size, draws.num_replicas, draws.passes)
+        if isinstance(draws, TrainBatchSampler):
+            per_device = per_device_batch(draws.batch_size, draws.num_replicas, draws.micro_batches)
         else:
             per_device = self.score_batch_size()
         threads = max(1, self.workers())

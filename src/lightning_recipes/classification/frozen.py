@@ -19,7 +19,7 @@ from lightning_recipes.classification.module import ClassificationModule
 from lightning_recipes.classification.multi_label.metrics import binary_cross_entropy
 from lightning_recipes.classification.probe import choose_penalty, fit_linear, linear_head, set_head
 from lightning_recipes.data.samples import is_padding
-from lightning_recipes.data.sampling import ScoreDraws
+from lightning_recipes.data.sampling import ScoreBatchSampler
 
 
 class FrozenModule(ClassificationModule):
@@ -79,7 +79,7 @@ class FrozenModule(ClassificationModule):
         plain = copy(data.train_set)
         plain.augment = None
         place = {"rank": self.global_rank, "world_size": self.trainer.world_size}
-        draws = ScoreDraws(len(plain), batch_size=data.score_batch_size(), **place)
+        draws = ScoreBatchSampler(len(plain), batch_size=data.score_batch_size(), **place)
         batches = progress(data.loader(plain, draws), desc="Features", total=len(draws), leave=False, delay=2)
         return [
             (

@@ -29,8 +29,8 @@ from lightning_recipes.core.overriding import is_ours
 from lightning_recipes.core.predictor import Batches, OnnxForm, Predictor, all_read, as_list, path_of
 from lightning_recipes.core.writing import WriteJob
 from lightning_recipes.data.images import ImageSource
-from lightning_recipes.data.labels.tags import joined
 from lightning_recipes.data.listing import FileList
+from lightning_recipes.data.table import joined
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 

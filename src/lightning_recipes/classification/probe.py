@@ -18,7 +18,7 @@ from lightning_recipes.base.console import progress, say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.module import TaskModule
-from lightning_recipes.data.splits.dealing import deal_folds
+from lightning_recipes.data.splits.holdout import deal_folds
 from lightning_recipes.networks.probing import evaluating
 
 _MOST_IMAGES = 4096

@@ -20,10 +20,9 @@ from lightning_recipes.commands.unused_keys import warn_of_unused
 from lightning_recipes.config.compose import Recipe, load_recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping
 from lightning_recipes.data.listing import ImageList, Joined
-from lightning_recipes.data.scanning import decode_all
+from lightning_recipes.data.scanning import conversion_losses, decode_all
 from lightning_recipes.data.splits.copies import SIGNATURE_SIZE, find_copies, signature
-from lightning_recipes.data.splits.dealing import components
-from lightning_recipes.data.survey import conversion_losses
+from lightning_recipes.data.splits.holdout import components
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.tasks import find_task
 

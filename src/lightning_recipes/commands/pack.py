@@ -30,7 +30,7 @@ from lightning_recipes.data.formats.finding import is_pattern
 from lightning_recipes.data.formats.packs import is_pack, record_key, write_manifest
 from lightning_recipes.data.images import read_image
 from lightning_recipes.data.loading import in_workers
-from lightning_recipes.data.survey import SAMPLED, conversion_losses
+from lightning_recipes.data.scanning import SAMPLED, conversion_losses
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.engine.process import quiet_lightning, translate_errors
 from lightning_recipes.schema.data import GroupBy, LowAndHigh, TagKeys

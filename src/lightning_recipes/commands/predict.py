@@ -16,11 +16,9 @@ from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping, take_options
 from lightning_recipes.core.predictor import Predictor
 from lightning_recipes.core.writing import WriteJob
-from lightning_recipes.data.formats.finding import is_pattern, names_shards
-from lightning_recipes.data.formats.stored import stored_files
+from lightning_recipes.data.formats.finding import is_pattern, names_shards, stored_files
 from lightning_recipes.data.listing import FileList, list_images
-from lightning_recipes.data.scanning import decode_all
-from lightning_recipes.data.survey import warn_of_conversion
+from lightning_recipes.data.scanning import decode_all, warn_of_conversion
 from lightning_recipes.data.table import ReadOptions
 from lightning_recipes.engine.distributed.hardware import choose_hardware
 from lightning_recipes.engine.opening import Model, ModelPath, Source, find_source

@@ -23,7 +23,7 @@ from lightning_recipes.data.demos import Writers, resolve_demo
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.listing import FileList, existing_folder, image_files, split_named, subfolders
 from lightning_recipes.data.samples import Batch, Samples
-from lightning_recipes.data.sampling import ScoreDraws, TrainDraws, chosen_seed, limited, per_device_batch
+from lightning_recipes.data.sampling import ScoreBatchSampler, TrainBatchSampler, chosen_seed, limited, per_device_batch
 from lightning_recipes.data.scanning import content_hashes, digest
 from lightning_recipes.data.splits.groups import group_hashes
 from lightning_recipes.data.splits.reader import Splits
@@ -97,16 +97,16 @@ class TaskDataModule(pl.LightningDataModule):
         that is evaluated on fewer devices than it trained on.
         """
         _, world_size = self._place()
-        return min(256, max(1, self.config.batch_size // (world_size * self._passes())))
+        return min(256, max(1, self.config.batch_size // (world_size * self._micro_batches())))
 
     def workers(self) -> int:
         place = (self.trainer.num_devices, self.trainer.num_nodes) if self.trainer else (1, 1)
         return loader_workers(self.config.workers, self._device().type, *place)
 
-    def loader(self, samples: Samples, draws: TrainDraws | ScoreDraws) -> Iterable[Batch]:
+    def loader(self, samples: Samples, draws: TrainBatchSampler | ScoreBatchSampler) -> Iterable[Batch]:
         return DataLoader(samples, **self.loader_options(draws))
 
-    def loader_options(self, draws: TrainDraws | ScoreDraws) -> dict[str, Any]:
+    def loader_options(self, draws: TrainBatchSampler | ScoreBatchSampler) -> dict[str, Any]:
         workers = min(self.workers(), len(draws))
         return {
             "batch_size": None,
@@ -125,19 +125,19 @@ class TaskDataModule(pl.LightningDataModule):
             self.config.batch_size = self._given_batch_size = tuned
         rank, world_size = self._place()
         overfit = bool(getattr(self.trainer, "overfit_batches", 0))
-        per_device_batch(self.config.batch_size, world_size, self._passes())
+        per_device_batch(self.config.batch_size, world_size, self._micro_batches())
         if trainer := self.trainer:
-            in_epochs = max(0, trainer.max_epochs or 0) * self._position(self._passes())[1]
+            in_epochs = max(0, trainer.max_epochs or 0) * self._position(self._micro_batches())[1]
             self.train_set.total_steps = trainer.max_steps if trainer.max_steps > 0 else in_epochs
-        draws = TrainDraws(
+        draws = TrainBatchSampler(
             self.epoch_order,
             steps=self.steps_per_epoch(),
             batch_size=self.config.batch_size,
             seed=self.seed,
-            passes=self._passes(),
+            micro_batches=self._micro_batches(),
             rank=rank,
             world_size=world_size,
-            position=partial(self._position, self._passes()) if self.trainer else None,
+            position=partial(self._position, self._micro_batches()) if self.trainer else None,
             overfit=overfit,
         )
         loader = self.loader(self.train_set, draws)
@@ -159,7 +159,7 @@ class TaskDataModule(pl.LightningDataModule):
         rank, world_size = self._place()
         size = self.score_batch_size()
         loaders = [
-            self.loader(samples, ScoreDraws(len(samples), batch_size=size, rank=rank, world_size=world_size))
+            self.loader(samples, ScoreBatchSampler(len(samples), batch_size=size, rank=rank, world_size=world_size))
             for samples in self.scored_sets[split]
         ]
         rebuilds = any(getattr(self.trainer, name, False) for name in ("predicting", "overfit_batches"))
@@ -168,17 +168,17 @@ class TaskDataModule(pl.LightningDataModule):
     def _place(self) -> tuple[int, int]:
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
-    def _passes(self) -> int:
+    def _micro_batches(self) -> int:
         return self.trainer.accumulate_grad_batches if self.trainer else 1
 
     def _device(self) -> torch.device:
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
-    def _position(self, passes: int) -> tuple[int, int]:
+    def _position(self, micro_batches: int) -> tuple[int, int]:
         """The next step, and the steps in an epoch under the Trainer's limit."""
         assert self.trainer is not None
-        batches = limited(self.steps_per_epoch() * passes, self.trainer.limit_train_batches)
-        return internals.next_step(self.trainer), math.ceil(batches / passes)
+        batches = limited(self.steps_per_epoch() * micro_batches, self.trainer.limit_train_batches)
+        return internals.next_step(self.trainer), math.ceil(batches / micro_batches)
 
 
 class _Opaque:
@@ -330,7 +330,7 @@ class ImageDataModule(SplitDataModule):
         super().__init__(config, seed)
         source = _FolderSplits(config, saved_split)
         sets = source.read(splits)
-        source.findings.settle()
+        source.findings.raise_or_warn()
         self._samples = {name: samples(name, cast(FileList, found.images)) for name, found in sets.items()}
         self._make_samples = samples
         self.add_sets(source, sets)

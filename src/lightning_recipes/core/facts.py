@@ -46,5 +46,5 @@ class Inventory:
             images |= {name: found.images} | ({f"{name}/inputs": found.inputs} if found.inputs else {})
         balance = {name: found.counts() for name, found in sets.items() if found.kind == "label"}
         return cls(
-            images, findings.lines(), balance, labels_summary, dict(sets), len(findings.doubts + findings.oddities)
+            images, findings.lines(), balance, labels_summary, dict(sets), len(findings.warnings + findings.notes)
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_recipes.data.images import read_image
 from lightning_recipes.data.samples import Samples
-from lightning_recipes.data.sampling import Draw
+from lightning_recipes.data.sampling import BatchIndices
 
 if TYPE_CHECKING:  # `predict` starts without Lightning.
     from lightning_recipes.core.data import TaskDataModule
@@ -73,7 +73,7 @@ def training_samples(data: TaskDataModule, count: int = 16) -> dict[str, Tensor]
     assert data.train_set is not None
     generator = np.random.default_rng(data.seed)
     indices = data.epoch_order(generator)[:count]
-    return data.train_set[Draw(indices, generator.integers(2**32, size=len(indices)))]
+    return data.train_set[BatchIndices(indices, generator.integers(2**32, size=len(indices)))]
 
 
 def scored_samples(module: TaskModule, data: TaskDataModule) -> list[Samples]:

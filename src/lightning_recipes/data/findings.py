@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.data.left_out import LeftOut, keeping_account
+from lightning_recipes.data.listing import LeftOut, keeping_account
 
 Report = Callable[[str], object]
 """Takes a problem with the data. Training raises the first; `check` lists them all."""
@@ -47,18 +47,18 @@ class Findings:
     errors: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     """Labels without a file, which `data.skip_unreadable` lets pass."""
-    oddities: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     """What a run can do without, such as a file that has no label."""
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     """Signs that the data is not what it was taken for. A run shows every one."""
-    misread: list[str] = field(default_factory=list)
-    """The doubts that put all the labels in question."""
+    misreadings: list[str] = field(default_factory=list)
+    """The warnings that put all the labels in question."""
     label_files: set[Path] = field(default_factory=set)
     """Those that were read for their labels."""
 
     def lines(self) -> list[str]:
         """Returns every problem, the gravest first."""
-        return [*self.misread, *self.errors, *self.missing, *self.doubts, *self.oddities]
+        return [*self.misreadings, *self.errors, *self.missing, *self.warnings, *self.notes]
 
     @contextmanager
     def listing(self) -> Iterator[None]:
@@ -74,7 +74,7 @@ class Findings:
         try:
             yield
         except RecipeError as error:
-            earlier = [*self.misread, *self.missing, *self.errors, *self.doubts]
+            earlier = [*self.misreadings, *self.missing, *self.errors, *self.warnings]
             if not earlier or earlier[0] in str(error):
                 raise
             raise RecipeError(f"{first_few(earlier)}\n{error}") from None
@@ -86,10 +86,10 @@ class Findings:
             try:
                 yield account
             finally:
-                self.doubts += account.report(expects_annotations=True)
+                self.warnings += account.report(expects_annotations=True)
 
-    def settle(self, skip_missing: bool = False, key: str = "data.skip_unreadable", shown: int = _SHOWN) -> None:
-        for line in dict.fromkeys(self.misread):
+    def raise_or_warn(self, skip_missing: bool = False, key: str = "data.skip_unreadable", shown: int = _SHOWN) -> None:
+        for line in dict.fromkeys(self.misreadings):
             warn(line)
         if self.missing and not skip_missing:
             skip = f"To go on without those images, set {key}=true."
@@ -98,10 +98,10 @@ class Findings:
             raise RecipeError(first_few(self.errors, shown))
         if self.missing:
             warn(f"Skipping {len(self.missing):,} missing or damaged item(s).\n{first_few(self.missing)}")
-        if self.oddities:
-            warn(first_few(self.oddities))
-        for doubt in dict.fromkeys(self.doubts):
-            warn(doubt)
+        if self.notes:
+            warn(first_few(self.notes))
+        for line in dict.fromkeys(self.warnings):
+            warn(line)
 
 
 def first_few(problems: Iterable[str], shown: int = _SHOWN) -> str:

@@ -10,9 +10,8 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.data.decoding import with_image
-from lightning_recipes.data.depth import decode_deep, default_range, is_cut_by_pillow, is_deep, stretched
-from lightning_recipes.data.stored_files import StoredImage
+from lightning_recipes.data.decoding import decode_deep, default_range, is_cut_by_pillow, is_deep, stretched, with_image
+from lightning_recipes.data.listing import StoredImage
 from lightning_recipes.schema.spec import InputSpec, PixelRange, scoring_view
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Tensor

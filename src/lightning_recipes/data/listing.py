@@ -1,4 +1,4 @@
-"""Finding image files, and lists of images that hold millions of names in little memory."""
+"""Finding image files, with an account of what is left out, and lists that hold millions of images in little memory."""
 
 import errno
 import hashlib
@@ -7,16 +7,20 @@ import os
 import re
 from abc import ABC, abstractmethod
 from bisect import bisect
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_recipes.base.console import warn
-from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.data.left_out import keeping_account, note_file, note_link
+from lightning_recipes.base.console import say, warn
+from lightning_recipes.base.errors import RecipeError, format_truncated
+from lightning_recipes.data.decoding import is_image
 
 IMAGE_SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 IMAGE_SUFFIXES += (".ppm", ".pgm", ".heic", ".heif", ".hif", ".avif")
@@ -29,6 +33,18 @@ SPLIT_WORDS = {
 }
 SETS = SPLIT_WORDS | {"query": "query", "queries": "query", "gallery": "gallery"}
 """With re-identification's."""
+Labels = Callable[[], dict[str, str]]
+"""Reads the labels of stored images, by their paths."""
+_UNREAD_SUFFIXES = tuple(
+    f".{suffix}"
+    for suffix in "jxl jp2 j2k dcm dicom nii nii.gz exr hdr psd svg tga ico fits npy pdf dng cr2 cr3 nef arw orf raf "  # noqa: SIM905
+    "rw2 svs mp4 mov avi mkv webm".split()
+)
+_LITTER = ("thumbs.db", "desktop.ini")
+_ANNOTATIONS = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".xmp", ".yaml", ".mat", ".md", "license", "readme")
+_MOST_SNIFFED = 10_000
+_TOKEN = re.compile(r"\{(\w+)\}|(\*\*/?|[*?]|\[[^]]+\])|(.)", re.DOTALL)
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 def split_named(word: str) -> str | None:
@@ -291,3 +307,152 @@ class FileList(ImageList, Sequence[Path]):
 
     def joined_names(self) -> bytes:
         return self._text
+
+
+class StoredImage:
+    """An image inside a shard, where its file's path would stand. `read_image` takes it."""
+
+    def __init__(self, path: Path, images: ImageList, index: int) -> None:
+        self.path, self._images, self._index = path, images, index
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StoredImage) and self.path == other.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker is sent the one image, and not the index of them all."""
+        return StoredImage, (self.path, _Fetched(self._images, self._index), 0)
+
+    def source(self) -> Path | bytes | np.ndarray:
+        return self._images.source(self._index)
+
+    def stat(self) -> os.stat_result:
+        """That of the file that holds it."""
+        places = (place for parent in self.path.parents for place in (parent / "data.mdb", parent))
+        return next(filter(os.path.isfile, places), self.path).stat()
+
+
+class _Fetched(ImageList):
+    """One image of another list, or why it cannot be read."""
+
+    def __init__(self, images: ImageList, index: int) -> None:
+        self.folder, self._name = images.folder, images.name(index)
+        try:
+            self._source: Path | bytes | np.ndarray | RecipeError = images.source(index)
+        except RecipeError as error:
+            self._source = error
+
+    def __len__(self) -> int:
+        return 1
+
+    def name(self, index: int) -> str:
+        return self._name
+
+    def source(self, index: int) -> Path | bytes | np.ndarray:
+        if isinstance(self._source, RecipeError):
+            raise self._source
+        return self._source
+
+
+class StoredFiles(FileList):
+    """The images of shards as predictors take a folder's. A path leads through the shard: `val-003.tar/0042.jpg`."""
+
+    def __init__(self, folder: Path, names: Iterable[str], images: ImageList, labels: Labels) -> None:
+        super().__init__(folder, names)
+        self._images, self._labels = images, labels
+
+    def identities(self) -> list[str]:
+        """The identity that is stored with each image, or "". The first call may index the shards again."""
+        known = self._labels()
+        return [known.get(f"{self.folder}/{self.name(index)}", "") for index in range(len(self))]
+
+    def __getitem__(self, index: Any) -> Any:
+        return StoredImage(self.folder / self.name(index), self._images, range(len(self))[index])
+
+    def source(self, index: int) -> Any:
+        return self._images.source(index)
+
+    def subset(self, indices: Iterable[int]) -> "StoredFiles":
+        kept = list(indices)
+        return StoredFiles(self.folder, map(self.name, kept), self._images.subset(kept), self._labels)
+
+
+@dataclass
+class LeftOut:
+    files: dict[str, None] = field(default_factory=dict)
+    """Those that lie among images and are not named as images, in order."""
+    links: dict[str, str] = field(default_factory=dict)
+    """Links and special files, each with why it is not followed."""
+
+    def report(self, expects_annotations: bool = False) -> list[str]:
+        """Say in notes what is harmless, and return a line for each kind of file that may be a lost image."""
+        files = [path for path in self.files if not (expects_annotations and path.lower().endswith(_ANNOTATIONS))]
+        unread = [path for path in files if path.lower().endswith(_UNREAD_SUFFIXES)]
+        others = [path for path in files if not path.lower().endswith(_UNREAD_SUFFIXES)]
+        unknown = (path for path in others if not path.lower().endswith(_ANNOTATIONS))
+        misnamed = dict.fromkeys(filter(is_image, islice(unknown, _MOST_SNIFFED)))
+        if others := [path for path in others if path not in misnamed]:
+            say(f"Note     Left out {len(others):,} file(s) that are not images: {format_truncated(others, 3)}.")
+        if self.links:
+            say(f"Note     Left out {format_truncated([f'{path} ({why})' for path, why in self.links.items()], 3)}.")
+        kinds = (
+            (unread, "in a format that is not read", "Convert them to JPEG or PNG."),
+            (list(misnamed), "that are images without an image's extension", "Add .jpg or .png to their names."),
+        )
+        return [
+            f"{len(paths):,} file(s) {what} are left out: {format_truncated(paths, 3)}. {fix}"
+            for paths, what, fix in kinds
+            if paths
+        ]
+
+
+_account: ContextVar[LeftOut | None] = ContextVar("left_out", default=None)
+
+
+@contextmanager
+def keeping_account() -> Iterator[LeftOut]:
+    """Collect what any listing inside the block passes over. A folder that is listed twice counts once."""
+    account = LeftOut()
+    token = _account.set(account)
+    try:
+        yield account
+    finally:
+        _account.reset(token)
+
+
+def note_file(entry: os.DirEntry[str]) -> None:
+    if (account := _account.get()) and entry.name.lower() not in _LITTER:
+        account.files[entry.path] = None
+
+
+def note_link(entry: os.DirEntry[str], why: str) -> None:
+    if account := _account.get():
+        account.links[entry.path] = why
+
+
+@lru_cache
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    """Turns a glob with {fields} into a regular expression. One with no slash matches a name in any folder."""
+    parts, seen = [] if "/" in pattern else [_WILDCARDS["**/"]], set()
+    for name, wildcard, letter in _TOKEN.findall(pattern.removeprefix("./")):
+        if name:
+            parts.append(f"(?P={name})" if name in seen else f"(?P<{name}>[^/]+?)")
+            seen.add(name)
+        else:
+            letters = re.escape(wildcard[1:-1]).replace(r"\-", "-")
+            parts.append(_WILDCARDS.get(wildcard, f"[{re.sub('^!', '^', letters)}]") if wildcard else re.escape(letter))
+    return re.compile("".join(parts), re.DOTALL)
+
+
+def leaves_out(entries: Sequence[str]) -> Callable[[str], bool]:
+    """Returns a test of whether a path has a file or folder that one of these globs matches."""
+    globs = (re.sub("[{}]", "?", entry).strip("/") for entry in entries)
+    either = re.compile("|".join(f"{compile_pattern(f'**/{glob}').pattern}(?:/.*)?" for glob in globs) or "(?!)")
+    return lambda path: bool(either.fullmatch(path))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from lightning_recipes.data.sampling import PADDING, Draw, seed_generators
+from lightning_recipes.data.sampling import PADDING, BatchIndices, seed_generators
 
 Batch = dict[str, Any]
 """A task's own tensors, with `index` (each sample's position in its set) and `set` (the set's name)."""
@@ -34,7 +34,7 @@ class Samples(Dataset, ABC):
     def sample(self, index: int, step: int) -> dict[str, Any]:
         """One sample, with images as integer C×H×W tensors. The global generators are seeded for it."""
 
-    def __getitem__(self, draw: Draw) -> Batch:
+    def __getitem__(self, draw: BatchIndices) -> Batch:
         samples = []
         for position, index in enumerate(draw.indices.tolist()):
             if draw.seeds is not None:

@@ -18,7 +18,7 @@ PADDING = -1
 _ORDER, _STEP = 0, 1
 
 
-class Draw(NamedTuple):
+class BatchIndices(NamedTuple):
     """One rank's part of a batch."""
 
     indices: np.ndarray
@@ -42,14 +42,14 @@ def step_seed(seed: int, step: int, part: int, rank: int) -> int:
     return int(np.random.SeedSequence([seed, _STEP, step, part, rank]).generate_state(1)[0])
 
 
-class _Draws(DistributedSampler):
+class _BatchSampler(DistributedSampler):
     """Yields whole batches. It is a DistributedSampler only so that Lightning does not wrap it in another."""
 
     def __init__(self, rank: int, world_size: int) -> None:
         super().__init__([], num_replicas=world_size, rank=rank)  # type: ignore[arg-type]
 
 
-class TrainDraws(_Draws):
+class TrainBatchSampler(_BatchSampler):
     """Cuts each epoch's order into global batches, and each of those by accumulation pass and by rank."""
 
     def __init__(
@@ -59,7 +59,7 @@ class TrainDraws(_Draws):
         steps: int,
         batch_size: int,
         seed: int,
-        passes: int = 1,
+        micro_batches: int = 1,
         rank: int = 0,
         world_size: int = 1,
         position: Callable[[], tuple[int, int]] | None = None,
@@ -71,27 +71,27 @@ class TrainDraws(_Draws):
         """
         super().__init__(rank, world_size)
         self.order, self.steps, self.batch_size, self.seed = order, steps, batch_size, seed
-        self.passes, self.position, self.overfit = passes, position, overfit
+        self.micro_batches, self.position, self.overfit = micro_batches, position, overfit
 
     def __len__(self) -> int:
-        return self.steps * self.passes
+        return self.steps * self.micro_batches
 
-    def __iter__(self) -> Iterator[Draw]:
+    def __iter__(self) -> Iterator[BatchIndices]:
         # Not `set_epoch`: on a resume, Lightning starts the workers before it calls that.
         step, per_epoch = self.position() if self.position else (self.epoch * self.steps, self.steps)
         epoch, first = divmod(step, per_epoch)
         generator = np.random.default_rng([self.seed, _ORDER, 0 if self.overfit else epoch])
-        shape = (self.steps, self.passes, self.num_replicas, -1)
+        shape = (self.steps, self.micro_batches, self.num_replicas, -1)
         # A data set smaller than one batch is repeated to fill it.
         indices = np.resize(self.order(generator), self.steps * self.batch_size).reshape(shape)
         seeds = generator.integers(2**32, size=indices.size).reshape(shape)
         for batch in range(first, per_epoch):
-            for part in range(self.passes):
+            for part in range(self.micro_batches):
                 mine = (batch, part, self.rank)
-                yield Draw(indices[mine], seeds[mine], epoch * per_epoch + batch)
+                yield BatchIndices(indices[mine], seeds[mine], epoch * per_epoch + batch)
 
 
-class ScoreDraws(_Draws):
+class ScoreBatchSampler(_BatchSampler):
     """Each sample once. All ranks get as many batches as each other, of padding where need be."""
 
     def __init__(self, count: int, *, batch_size: int, rank: int = 0, world_size: int = 1) -> None:
@@ -102,10 +102,10 @@ class ScoreDraws(_Draws):
     def __len__(self) -> int:
         return math.ceil(self.count / self.stride)
 
-    def __iter__(self) -> Iterator[Draw]:
+    def __iter__(self) -> Iterator[BatchIndices]:
         for start in range(0, self.count, self.stride):
             mine = np.arange(start + self.rank, min(start + self.stride, self.count), self.num_replicas)
-            yield Draw(mine if len(mine) else np.array([PADDING]))
+            yield BatchIndices(mine if len(mine) else np.array([PADDING]))
 
 
 def limited(batches: int, limit: float | None) -> int:
@@ -118,12 +118,12 @@ def chosen_seed(seed: int | None) -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
 
 
-def per_device_batch(batch_size: int, devices: int, passes: int) -> int:
-    parts = devices * passes
+def per_device_batch(batch_size: int, devices: int, micro_batches: int) -> int:
+    parts = devices * micro_batches
     if batch_size % parts:
         near = sorted({max(1, batch_size // parts) * parts, math.ceil(batch_size / parts) * parts})
         raise RecipeError(
-            f"data.batch_size={batch_size} cannot be divided among {devices} device(s) × {passes} accumulation "
+            f"data.batch_size={batch_size} cannot be divided among {devices} device(s) × {micro_batches} accumulation "
             f"pass(es). Use a multiple of {parts}, such as {' or '.join(map(str, near))}."
         )
     return batch_size // parts

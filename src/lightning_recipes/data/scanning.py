@@ -1,22 +1,34 @@
-"""Passes over a whole list of images: telling them apart by content, and finding those that do not decode."""
+"""Passes over a list of images: hashing them, finding those that do not decode, and noticing what 8 bits lose."""
 
 import hashlib
 import io
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
-from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.console import warn
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.workers import in_threads
-from lightning_recipes.data.images import read_image
-from lightning_recipes.data.listing import ImageList
+from lightning_recipes.data.decoding import default_range, is_deep, with_image
+from lightning_recipes.data.images import read_image, stored_values
+from lightning_recipes.data.listing import ImageList, spread
 from lightning_recipes.schema.spec import PixelRange
 
 HASH_VERSION = 2
 _MIDDLE_BYTES = 16384
+T = TypeVar("T")
+
+SAMPLED = 1000
+"""The headers that a run reads before it starts."""
+
+_MOST_DECODED = 64
+_FEW_LEVELS = 65  # 14 bits in 16 give 64.
+_JPEG = (".jpg", ".jpeg", ".jfif")
 
 
 def digest(content: bytes) -> int:
@@ -82,3 +94,95 @@ def decode_all(
         else:
             hashes[index] = outcome
     return failures, hashes
+
+
+class _Header(NamedTuple):
+    is_deep: bool = False
+    frames: int = 1
+    bands: int = 0
+    """Where there are more than are read."""
+
+
+class _Values(NamedTuple):
+    lowest: float
+    highest: float
+    white: float
+    """By default."""
+
+
+def conversion_losses(images: ImageList, pixel_range: PixelRange | None, most: int | None = None) -> list[str]:
+    """A line for each kind of loss, from the headers of all the images or of `most` that are evenly spread.
+
+    Files that are named as JPEGs have 8 bits and one frame, and are not opened. Nor is an unreadable one reported.
+    """
+    chosen = [index for index in spread(len(images), most) if not images.name(index).lower().endswith(_JPEG)]
+
+    def header(index: int) -> _Header:
+        return _read(_header, images, index) or _Header()
+
+    headers = dict(zip(chosen, in_threads(header, chosen, "Reading headers"), strict=True)) if chosen else {}
+    lines = _flattening(images, [index for index, found in headers.items() if found.is_deep], pixel_range)
+    if cut := [
+        f"{images.where(index)} ({found.frames} frames)" for index, found in headers.items() if found.frames > 1
+    ]:
+        lines.append(
+            f"Only the first frame is read of {format_truncated(cut, 3)}. To use the others, save each as a file."
+        )
+    if cut := [f"{images.where(index)} ({found.bands} bands)" for index, found in headers.items() if found.bands]:
+        lines.append(
+            f"Only the colour bands are read of {format_truncated(cut, 3)}. To use others, "
+            "save them as the first three."
+        )
+    return lines
+
+
+def warn_of_conversion(images: ImageList, pixel_range: PixelRange | None) -> None:
+    for line in conversion_losses(images, pixel_range):
+        warn(line)
+
+
+def _read(work: Callable[[Image.Image], T], images: ImageList, index: int) -> T | None:
+    try:
+        source = images.source(index)
+        return None if isinstance(source, np.ndarray) else with_image(work, source)
+    except RecipeError:
+        return None
+
+
+def _header(image: Image.Image) -> _Header:
+    bands = getattr(image, "tag_v2", {}).get(ExifTags.Base.SamplesPerPixel, 0)
+    # The further pictures of a camera's JPEG are previews and depth maps.
+    frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+    return _Header(is_deep(image), frames, bands if bands > len(image.getbands()) else 0)
+
+
+def _values(image: Image.Image) -> _Values | None:
+    values = stored_values(image)
+    colour = values if values.shape[2] % 2 else values[..., :-1]
+    finite = colour[np.isfinite(colour)]
+    return _Values(finite.min().item(), finite.max().item(), default_range(values)[1]) if finite.size else None
+
+
+def _flattening(images: ImageList, deep: list[int], pixel_range: PixelRange | None) -> list[str]:
+    sampled = [deep[position] for position in spread(len(deep), _MOST_DECODED)]
+    if not (deep and (found := list(filter(None, in_threads(partial(_read, _values, images), sampled, "Reading"))))):
+        return []
+    lowest, highest = min(each.lowest for each in found), max(each.highest for each in found)
+    whites = {each.white for each in found}
+    black, white = pixel_range or (0, max(whites))
+    levels = 1 + round(255 * max(0, min(highest, white) - max(lowest, black)) / (white - black))
+    if lowest == highest:
+        return []
+    if not pixel_range and {1, 255} <= whites:
+        loss = "Floats are scaled image by image, some with 1 as white and some with 255"
+    elif levels <= (_FEW_LEVELS // 4 if pixel_range else _FEW_LEVELS):
+        loss = f"With {black:g} as black and {white:g} as white, they fill {levels} of 256 grey levels"
+    elif not pixel_range and (lowest < black or highest > white):
+        loss = f"What lies outside {black:g} to {white:g} is cut off"
+    else:
+        return []
+    low, high = (f"{value:.6g}" if isinstance(value, float) else value for value in (lowest, highest))
+    return [
+        f"{len(found):,} image(s) such as {images.where(deep[0])} hold values from {low} to {high}. {loss}. "
+        f"Give the values that mean black and white, as in 'data.pixel_range=[{low},{high}]'."
+    ]

@@ -15,10 +15,11 @@ import numpy as np
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, format_truncated, nearest
+from lightning_recipes.data.checks import SIDE_FOLDER, Folder, split_of_table
 from lightning_recipes.data.findings import Findings, as_keys
 from lightning_recipes.data.formats.datasets import Datasets
-from lightning_recipes.data.formats.finding import within_shard
-from lightning_recipes.data.formats.stored import find_stored, stored_behind
+from lightning_recipes.data.formats.finding import find_stored, stored_behind, within_shard
+from lightning_recipes.data.labels.columns import LabelFile, is_sure, key_of, read_table
 from lightning_recipes.data.labels.rows import LabelFiles, RowMatcher, TableFiller
 from lightning_recipes.data.labels.sheets import (
     TABLE_SUFFIXES,
@@ -29,12 +30,8 @@ from lightning_recipes.data.labels.sheets import (
     is_frame,
     sidecar_sheet,
 )
-from lightning_recipes.data.labels.sources import SIDE_FOLDER, Folder, split_of_table
-from lightning_recipes.data.labels.tables import LabelFile, is_sure, key_of, read_table
-from lightning_recipes.data.labels.tags import parted
-from lightning_recipes.data.listing import SETS, FileList, image_files, sets_named, spread
-from lightning_recipes.data.patterns import compile_pattern, leaves_out
-from lightning_recipes.data.table import Kind, ReadOptions, SampleTable, Sets, camera_number, plain
+from lightning_recipes.data.listing import SETS, FileList, compile_pattern, image_files, leaves_out, sets_named, spread
+from lightning_recipes.data.table import Kind, ReadOptions, SampleTable, Sets, camera_number, parted, plain
 
 _MOST_WRAPPERS = 4
 _FOLDER_EXTRAS = re.compile(r"^ilsvrc2012_img_|[ _-]?(images|imgs|set|data)$")
@@ -123,7 +120,7 @@ class Walker(ABC):
         for role in ("path", self.kind, "split", "camera") if self.key in ("data.root", "input") else ():
             if getattr(options, key_of(role)) and role not in self._roles_read:
                 cause = next((str(error) for _, error in self._failures), "No table there has such a column.")
-                self.findings.doubts.append(f"data.{key_of(role)} has no effect on {root}. {cause}")
+                self.findings.warnings.append(f"data.{key_of(role)} has no effect on {root}. {cause}")
         return {split: cache(partial(self._finished, split, read)) for split, read in sets.items()}
 
     def from_folder(self, root: Path) -> Sets:
@@ -193,12 +190,12 @@ class Walker(ABC):
         filled = list(top.filled(others)) if folders else []
         if "train" in sets:
             left = (name for name in filled if not self.is_left_out(name))
-            self.findings.oddities += [f"{top.path / name} is in no split, and is left out." for name in left]
+            self.findings.notes += [f"{top.path / name} is in no split, and is left out." for name in left]
         elif filled or not folders:
             sets["train"] = partial(read, top, others, "train")
             if filled and "test" in folders and "test" not in sets:
                 fix = f"If it is a class like the folders beside it, add {as_keys(pattern='{label}/**')}"
-                self.findings.oddities.append(f"{folders['test'].path} is left out. {fix * (self.kind == 'label')}")
+                self.findings.notes.append(f"{folders['test'].path} is left out. {fix * (self.kind == 'label')}")
         return sets
 
     # Label sources
@@ -288,7 +285,7 @@ class Walker(ABC):
         if not any(file.columns.get("camera", "none")):
             del file.columns["camera"]
         if file.minus_ones and not options.minus_one:
-            self.findings.doubts.append(
+            self.findings.warnings.append(
                 f"{file.minus_ones:,} row(s) of {path} have -1 for a tag, which is read as absent. Say what it means "
                 "with data.minus_one=absent, data.minus_one=present or data.minus_one=leave_out."
             )
@@ -343,12 +340,12 @@ class Walker(ABC):
 
     def note_unlabelled(self, folder: Path, names: Iterable[str]) -> None:
         wanted = (name for name in names if not self.is_left_out(name))
-        self.findings.oddities += [f"{folder / name} has no label, and is left out." for name in wanted]
+        self.findings.notes += [f"{folder / name} has no label, and is left out." for name in wanted]
 
     def from_stored(self, root: Path | Datasets) -> Sets:
         tags = self.options.label_column if isinstance(self.options.label_column, list) else None
         options = replace(self.options, kind=None, label_column=None) if tags else self.options
-        sets = {} if self.kind == "clean" else find_stored(root, options, self.findings.doubts.append)
+        sets = {} if self.kind == "clean" else find_stored(root, options, self.findings.warnings.append)
         self._roles_read |= {"path", self.kind} if sets else set()
 
         def with_tags(read: Any) -> SampleTable:
@@ -390,7 +387,7 @@ class Walker(ABC):
                 if len(named := sets_named(word)) == 1 and named[0] in self.splits:
                     parts[named[0]][f"{split} {word}"] = table.subset(keep & (words == word))
                 else:
-                    self.findings.oddities.append(
+                    self.findings.notes.append(
                         f"The split {word} is none of {format_truncated(self.splits)}, and is left out."
                     )
         if not parts:
@@ -432,7 +429,7 @@ class Walker(ABC):
             matches = np.fromiter((is_left_out(images.name(index)) for index in range(len(images))), bool)
             keep &= ~matches
             if split == "train" and not matches.any() and not any(map(is_left_out, _all_names(table))):
-                self.findings.doubts.append(
+                self.findings.warnings.append(
                     f"data.leave_out names {entry}, which no image has.{nearest(entry, labels)}"
                 )
         if not keep.any():

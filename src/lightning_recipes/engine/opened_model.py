@@ -16,7 +16,7 @@ from lightning_recipes.base.workers import loader_workers
 from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.formats.finding import is_pattern
 from lightning_recipes.data.loading import in_workers
-from lightning_recipes.data.sampling import Draw
+from lightning_recipes.data.sampling import BatchIndices
 from lightning_recipes.engine.opening import Model, Source
 from lightning_recipes.engine.process import translate_errors
 from lightning_recipes.schema.section import DEMO_PREFIX
@@ -86,7 +86,7 @@ class OpenedModel:
         generator = np.random.default_rng(self.config.seed)
         chosen = generator.permutation(len(samples))[:count]
         parts = np.split(chosen, range(_CALIBRATION_BATCH, len(chosen), _CALIBRATION_BATCH))
-        draws = [Draw(part, generator.integers(2**32, size=len(part))) for part in parts]
+        draws = [BatchIndices(part, generator.integers(2**32, size=len(part))) for part in parts]
         batches = in_workers(samples.__getitem__, draws, min(self.workers, len(draws) - 1))
         with translate_errors(), torch.random.fork_rng(devices=[]):
             return [batch["image"].to(self.device, copy=True) for batch in batches]

@@ -26,11 +26,10 @@ from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.reid.config import AugmentConfig, ReidDataConfig
 from lightning_recipes.reid.facts import ReidFacts, spec_for, whole_person
-from lightning_recipes.reid.layouts.copies import image_numbers
 from lightning_recipes.reid.layouts.demo import write_people
 from lightning_recipes.reid.layouts.folders import DISTRACTOR
 from lightning_recipes.reid.layouts.pairs import ListedPairs
-from lightning_recipes.reid.layouts.splits import ReidSplits
+from lightning_recipes.reid.layouts.splits import ReidSplits, image_numbers
 from lightning_recipes.reid.retrieval import Labels, has_match
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
@@ -77,7 +76,7 @@ class ReidDataModule(SplitDataModule):
         source.datasets = datasets
         sets = {name: source.readable(name, found) for name, found in source.read(splits).items()}
         self._scored = {samples.name: samples for samples in _scored(sets, self.spec, config, source.findings)}
-        source.findings.settle(skip_missing=config.skip_unreadable)
+        source.findings.raise_or_warn(skip_missing=config.skip_unreadable)
         self.facts, self.augment = ReidFacts(), checked(AugmentConfig, augment, "augment.")
         self._sizes = [samples.size() for samples in self._scored.values()]
         self.validates_on_benchmark = {"train", "val"} <= set(splits) and source.validates_on_benchmark()

@@ -8,7 +8,7 @@ import numpy as np
 from lightning_recipes.classification.audit.findings import Audit
 from lightning_recipes.core.pictures import tile
 from lightning_recipes.data.images import read_image
-from lightning_recipes.data.labels.tags import parted
+from lightning_recipes.data.table import parted
 from lightning_recipes.reporting.rendering import render
 from lightning_recipes.schema.spec import PixelRange
 

@@ -70,13 +70,13 @@ class SuperResolutionDataModule(SplitDataModule):
         source.datasets = frames
         sets = {name: source.readable(name, found) for name, found in source.read(splits).items()}
         sets = usable(sets, config, border, source.findings)
-        source.findings.settle(config.skip_unreadable, shown=_MOST_LISTED)
+        source.findings.raise_or_warn(config.skip_unreadable, shown=_MOST_LISTED)
         self.facts, self.augment = SuperResolutionFacts(scale=config.scale), checked(AugmentConfig, augment, "augment.")
         self.degrade = checked(DegradeConfig, degrade, "degrade.")
         self.add_sets(source, sets)
         self._check_inputs()
         depths, problems = fill_cache([images for samples in self.sets for images in samples.images])
-        Findings(problems).settle(shown=_MOST_LISTED)
+        Findings(problems).raise_or_warn(shown=_MOST_LISTED)
         if isinstance(self.train_set, Patches):
             self.train_set.bits = self.facts.bits = max(depths[: len(self.train_set)])
             for name in (name for name in sets if name != "train"):

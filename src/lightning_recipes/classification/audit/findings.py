@@ -12,7 +12,7 @@ from lightning_recipes.base.text import write_csv
 from lightning_recipes.classification.audit.labels import judge_labels
 from lightning_recipes.classification.audit.neighbours import cluster, find_duplicates, find_outliers
 from lightning_recipes.data.splits.copies import Pairs
-from lightning_recipes.data.splits.dealing import components
+from lightning_recipes.data.splits.holdout import components
 from lightning_recipes.data.table import SampleTable
 
 TABLES = ("labels.csv", "duplicates.csv", "outliers.csv", "groups.csv")

@@ -12,10 +12,9 @@ from lightning_recipes.base.console import progress, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.probe import choose_penalty, fit_linear
 from lightning_recipes.classification.samples import class_positions
-from lightning_recipes.data.labels.tags import joined
 from lightning_recipes.data.listing import spread
-from lightning_recipes.data.splits.dealing import deal_folds
-from lightning_recipes.data.table import SampleTable
+from lightning_recipes.data.splits.holdout import deal_folds
+from lightning_recipes.data.table import SampleTable, joined
 
 FOLDS = 5
 _MOST_FOR_PENALTY = 4000

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from lightning_recipes.base.console import progress
 from lightning_recipes.data.splits.copies import NEAR_COPY, Pairs, find_copies
-from lightning_recipes.data.splits.dealing import components
+from lightning_recipes.data.splits.holdout import components
 
 _NEIGHBOURS, _CLOSENESS, _LEAST_COSINE = 20, 0.15, 0.9
 """A near-duplicate lies at this share of the distance to the twentieth neighbour, or closer."""

@@ -8,7 +8,7 @@ from lightning_recipes.base.console import say
 from lightning_recipes.classification.config import ClassificationDataConfig
 from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.classification.layouts.folders import ClassificationSplits
-from lightning_recipes.data.survey import SAMPLED, conversion_losses
+from lightning_recipes.data.scanning import SAMPLED, conversion_losses
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.spec import as_range
 
@@ -20,8 +20,8 @@ def read_pooled(config: ClassificationDataConfig) -> SampleTable:
     source = ClassificationSplits(ClassificationDataModule.checked_config(config.model_dump() | _NO_CUT))
     sets = source.read_given()
     pooled = SampleTable.concat(sets)
-    source.findings.doubts += conversion_losses(pooled.images, as_range(config.pixel_range), SAMPLED)
-    source.findings.settle(skip_missing=True)
+    source.findings.warnings += conversion_losses(pooled.images, as_range(config.pixel_range), SAMPLED)
+    source.findings.raise_or_warn(skip_missing=True)
     splits = np.repeat([name.partition("/")[0] for name in sets], list(map(len, sets.values())))
     pooled = replace(pooled.renamed(pooled.classes), splits=splits, stated=(), numbered=False)
     sizes = ", ".join(f"{len(part):,} {name}" for name, part in sets.items())

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from lightning_recipes.classification.augment import replay
 from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.samples import Batch, Samples
-from lightning_recipes.data.sampling import Draw
+from lightning_recipes.data.sampling import BatchIndices
 
 
 class _Crops(Samples):
@@ -27,7 +27,7 @@ class _Crops(Samples):
         pixels = self.samples.crop(index, step)
         return {"image": pixels, "label": self.samples.label(index), "generator": torch.get_rng_state()}
 
-    def __getitem__(self, draw: Draw) -> Batch:
+    def __getitem__(self, draw: BatchIndices) -> Batch:
         # The draws come last, each from where its crop left the generator. Between decodes, which empty the
         # processor's caches, they take twice as long.
         batch, drawn = super().__getitem__(draw), []

@@ -13,7 +13,7 @@ from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.classification.module import ClassificationModule
 from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.loading import in_workers
-from lightning_recipes.data.sampling import Draw
+from lightning_recipes.data.sampling import BatchIndices
 
 _MOST_HELD_OUT = 1000
 
@@ -44,7 +44,9 @@ def _in_turns(strata: np.ndarray, generator: np.random.Generator) -> np.ndarray:
 def _features(
     module: ClassificationModule, data: ClassificationDataModule, samples: ClassSamples, chosen: np.ndarray
 ) -> Tensor:
-    draws = [Draw(part) for part in np.array_split(np.sort(chosen), math.ceil(len(chosen) / data.score_batch_size()))]
+    draws = [
+        BatchIndices(part) for part in np.array_split(np.sort(chosen), math.ceil(len(chosen) / data.score_batch_size()))
+    ]
     batches = in_workers(samples.__getitem__, draws, min(data.workers(), len(draws) - 1))
     shown = progress(batches, desc="References", total=len(draws), leave=False, delay=2)
     return torch.cat([module.features(batch["image"].to(module.device)).cpu() for batch in shown])

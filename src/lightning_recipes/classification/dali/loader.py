@@ -23,7 +23,7 @@ from lightning_recipes.data.crops import Box, is_ready
 from lightning_recipes.data.decoding import encoded_bytes, with_image
 from lightning_recipes.data.images import orientation, read_image, read_input
 from lightning_recipes.data.samples import Batch, Samples
-from lightning_recipes.data.sampling import Draw
+from lightning_recipes.data.sampling import BatchIndices
 from lightning_recipes.schema.spec import scoring_view
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ class _Plans(Samples):
         assert isinstance(pixels, np.ndarray)
         return pixels, pixels.shape[1], pixels.shape[0]
 
-    def __getitem__(self, draw: Draw) -> Batch:
+    def __getitem__(self, draw: BatchIndices) -> Batch:
         batch = super().__getitem__(draw)
         # As one tensor the files leave the worker through shared memory, and not through a pipe.
         joined = torch.frombuffer(bytearray().join(batch["encoded"]), dtype=torch.uint8)

@@ -12,16 +12,15 @@ from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.imagenet import as_synsets
 from lightning_recipes.classification.layouts.cifar import find_cifar
 from lightning_recipes.classification.layouts.ilsvrc import find_solution, is_numbered, read_solution, with_class_names
+from lightning_recipes.data.checks import Folder, split_of_table
 from lightning_recipes.data.findings import Findings, as_keys
+from lightning_recipes.data.labels.columns import LabelFile
 from lightning_recipes.data.labels.rows import LabelFiles
 from lightning_recipes.data.labels.sheets import Sheet
-from lightning_recipes.data.labels.sources import Folder, split_of_table
-from lightning_recipes.data.labels.tables import LabelFile
-from lightning_recipes.data.labels.tags import joined, split_cells
 from lightning_recipes.data.listing import FileList, image_files, subfolders
 from lightning_recipes.data.scanning import content_hashes
 from lightning_recipes.data.splits.reader import Splits
-from lightning_recipes.data.table import SampleTable, Sets, tidy
+from lightning_recipes.data.table import SampleTable, Sets, joined, split_cells, tidy
 from lightning_recipes.data.walker import Walker, splits_among
 
 _TABLE_NAMES = ("labels", "label", "annotations", "metadata", "_classes")
@@ -76,7 +75,7 @@ class ClassWalker(Walker):
                 * bool(folder.images)
             )
         empty = [subfolders[position] for position in np.flatnonzero(counts == 0).tolist()]
-        (self.findings.errors if split == "train" else self.findings.oddities).extend(
+        (self.findings.errors if split == "train" else self.findings.notes).extend(
             f"The class folder {folder.path / name} holds no images. If that is right, add {as_keys(leave_out=[name])}"
             for name in empty
             if name not in self.options.leave_out
@@ -107,7 +106,7 @@ class ClassWalker(Walker):
 
     def from_label_files(self, table: SampleTable, files: LabelFiles) -> SampleTable:
         for file in files.values() if table.kind else ():
-            self.findings.oddities += _near_twins(file, self.options.multi_label) if file.path == table.source else ()
+            self.findings.notes += _near_twins(file, self.options.multi_label) if file.path == table.source else ()
         return replace(table, numbered=bool(table.kind) and all(map(is_numbered, files.values())))
 
     def finish(self, table: SampleTable) -> SampleTable:
@@ -168,7 +167,7 @@ class ClassificationSplits(Splits):
             raise RecipeError(f"No training image has a tag in {found.source}.")
         held = {name for each in self.held.values() for name in each.in_order()}
         if untrained := sorted(held - set(found.in_order())):
-            self.findings.doubts.append(
+            self.findings.warnings.append(
                 f"All the images of {format_truncated(untrained)} are held out, and none is trained on."
             )
         if len(found.classes) == 1:
@@ -176,5 +175,5 @@ class ClassificationSplits(Splits):
             if folder.is_dir() and len(subfolders(folder)) > 1:
                 fix = f"If its folders are the classes, make it data.root: {as_keys(root=folder)}"
                 raise RecipeError(f"The only class is {folder}. {fix}")
-            self.findings.oddities.append(f"The training set has only one class, {found.classes[0]}.")
+            self.findings.notes.append(f"The training set has only one class, {found.classes[0]}.")
         return found

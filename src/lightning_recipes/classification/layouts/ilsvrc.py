@@ -10,8 +10,8 @@ from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
 from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.data.findings import Report
+from lightning_recipes.data.labels.columns import LabelFile, read_table
 from lightning_recipes.data.labels.sheets import Sheet
-from lightning_recipes.data.labels.tables import LabelFile, read_table
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _PARTS = ("meta.mat", "ILSVRC2012_validation_ground_truth.txt")

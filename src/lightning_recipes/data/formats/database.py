@@ -14,8 +14,8 @@ import numpy as np
 from lightning_recipes.base.cache import CacheFile, CacheNotWritable, file_checksum, file_stamp
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import Damaged, RecipeError
+from lightning_recipes.data.formats.base import Columns, Format, IndexWriter, ShardIndex
 from lightning_recipes.data.formats.caffe2 import BadRecord, is_caffe_datum, parse_record
-from lightning_recipes.data.formats.source import Columns, Format, IndexWriter, ShardIndex
 from lightning_recipes.data.listing import FileList, ImageList
 from lightning_recipes.data.table import ReadOptions
 from lightning_recipes.schema.data import RawOrder

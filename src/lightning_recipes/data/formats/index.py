@@ -15,7 +15,7 @@ from lightning_recipes.base.console import progress, say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.paths import cache_folder
 from lightning_recipes.base.workers import usable_cores
-from lightning_recipes.data.formats.source import Columns, Damage, Format, IndexWriter, Label, ShardIndex
+from lightning_recipes.data.formats.base import Columns, Damage, Format, IndexWriter, Label, ShardIndex
 from lightning_recipes.data.loading import in_workers
 
 _VERSION = 1

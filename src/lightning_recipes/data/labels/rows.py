@@ -14,10 +14,9 @@ import numpy as np
 
 from lightning_recipes.base.errors import format_truncated
 from lightning_recipes.data.findings import Findings, Report
-from lightning_recipes.data.labels.tables import LabelFile
-from lightning_recipes.data.labels.tags import JOINER, listed
+from lightning_recipes.data.labels.columns import LabelFile
 from lightning_recipes.data.listing import SETS, FileList, image_files
-from lightning_recipes.data.table import ReadOptions, SampleTable, camera_number
+from lightning_recipes.data.table import JOINER, ReadOptions, SampleTable, camera_number, listed
 
 LabelFiles = Mapping[str | None, LabelFile]
 """By the split that each file's name gives, or None."""

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.base.text import read_text
-from lightning_recipes.data.labels.tags import JOINER
 from lightning_recipes.data.listing import IMAGE_SUFFIXES, is_image_name
+from lightning_recipes.data.table import JOINER
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".parquet")
 MAX_TABLE_BYTES = 1_000_000_000

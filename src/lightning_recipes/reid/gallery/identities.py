@@ -9,13 +9,11 @@ from pathlib import Path
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.findings import Report, refuse
-from lightning_recipes.data.formats.finding import within_shard
-from lightning_recipes.data.formats.stored import stored_files
+from lightning_recipes.data.formats.finding import stored_files, within_shard
+from lightning_recipes.data.labels.columns import read_table
 from lightning_recipes.data.labels.rows import RowMatcher
 from lightning_recipes.data.labels.sheets import TABLE_SUFFIXES
-from lightning_recipes.data.labels.tables import read_table
-from lightning_recipes.data.listing import FileList, existing_folder, list_images, visible_entries
-from lightning_recipes.data.stored_files import StoredFiles
+from lightning_recipes.data.listing import FileList, StoredFiles, existing_folder, list_images, visible_entries
 from lightning_recipes.data.table import ReadOptions
 from lightning_recipes.reid.gallery.storage import TABLE
 

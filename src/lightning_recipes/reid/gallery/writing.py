@@ -18,7 +18,7 @@ from lightning_recipes.base.text import write_csv
 from lightning_recipes.core.embeddings import vector_bytes
 from lightning_recipes.core.writing import Journal, WriteJob
 from lightning_recipes.data.listing import FileList
-from lightning_recipes.data.survey import warn_of_conversion
+from lightning_recipes.data.scanning import warn_of_conversion
 from lightning_recipes.reid.config import ReidentifierOptions
 from lightning_recipes.reid.gallery import storage
 from lightning_recipes.reid.gallery.entries import Entries, Vectors, stamp_of

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from lightning_recipes.base.errors import RecipeError, format_truncated
+from lightning_recipes.data.checks import Folder, split_of_table
 from lightning_recipes.data.findings import Findings, as_keys
 from lightning_recipes.data.formats.database import Database
 from lightning_recipes.data.formats.datasets import Datasets
+from lightning_recipes.data.formats.finding import has_identities
 from lightning_recipes.data.formats.packs import find_databases
-from lightning_recipes.data.formats.stored import has_identities
+from lightning_recipes.data.labels.columns import is_sure, open_table, read_table
 from lightning_recipes.data.labels.rows import RowMatcher
-from lightning_recipes.data.labels.sources import Folder, split_of_table
-from lightning_recipes.data.labels.tables import is_sure, open_table, read_table
 from lightning_recipes.data.listing import FileList, image_files
 from lightning_recipes.data.table import ReadOptions, SampleTable, Sets
 from lightning_recipes.data.walker import Walker

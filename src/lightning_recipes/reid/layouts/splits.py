@@ -1,7 +1,10 @@
 """Re-identification holds out whole identities, since a network is to tell apart people whom it has never seen."""
 
+import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -13,9 +16,9 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.formats.datasets import Datasets
 from lightning_recipes.data.labels.sheets import TABLE_SUFFIXES
+from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.scanning import digest
-from lightning_recipes.data.splits.dealing import linked
-from lightning_recipes.data.splits.holdout import Masks, choose, cut_groups
+from lightning_recipes.data.splits.holdout import Masks, choose, cut_groups, linked
 from lightning_recipes.data.splits.reader import Splits
 from lightning_recipes.data.table import SampleTable, Sets
 from lightning_recipes.reid.config import ReidDataConfig
@@ -151,3 +154,44 @@ class ReidSplits(Splits):
 
 def _hashes(identities: list[str]) -> np.ndarray:
     return np.array([digest(os.fsencode(name)) for name in identities], np.uint64)
+
+
+def image_numbers(query: SampleTable, gallery: SampleTable) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each query and gallery image, which they share where the query is in the gallery too.
+
+    It may be there as a copy, as in VeRi-776, so files of one identity and size are compared.
+    """
+    numbers = np.arange(len(gallery.images))
+    if query is gallery:
+        return numbers, numbers
+
+    def key(found: SampleTable, index: int) -> tuple[str, int]:
+        return found.classes[found.labels[index]], _size(found.images, index)
+
+    alike = defaultdict(list)
+    for index in range(len(numbers)):
+        alike[key(gallery, index)].append(index)
+    own = len(numbers) + np.arange(len(query.images))
+    digests: dict[int, str] = {}
+    for index in range(len(own)):
+        if candidates := alike.get(key(query, index)):
+            wanted = _digest(query.images, index)
+            digests |= {other: _digest(gallery.images, other) for other in candidates if other not in digests}
+            if copies := [other for other in candidates if digests[other] == wanted]:
+                own[index] = numbers[copies] = copies[0]
+    return own, numbers
+
+
+def _digest(images: ImageList, index: int) -> str:
+    """Of an image's bytes. An unreadable file is reported when it is decoded."""
+    source = images.source(index)
+    with suppress(OSError):
+        return hashlib.sha256(source.read_bytes() if isinstance(source, Path) else bytes(source)).hexdigest()[:16]
+    return images.where(index)
+
+
+def _size(images: ImageList, index: int) -> int:
+    source = images.source(index)
+    with suppress(OSError):
+        return source.stat().st_size if isinstance(source, Path) else len(source)
+    return 0

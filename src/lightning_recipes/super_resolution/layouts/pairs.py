@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import cast
 
 from lightning_recipes.base.errors import RecipeError, format_truncated
+from lightning_recipes.data.checks import Folder
 from lightning_recipes.data.findings import as_keys
-from lightning_recipes.data.labels.sources import Folder
 from lightning_recipes.data.listing import SETS, FileList, image_files, sets_named, subfolders
 from lightning_recipes.data.table import SampleTable, Sets
 from lightning_recipes.data.walker import Walker
@@ -186,9 +186,7 @@ class PairWalker(Walker):
             words = (word for part in name.split("/")[:-1][:2] for word in sets_named(part) if word in self.splits)
             by_split[next(words, None)][name] = partner
         lone = {*names} - {*targets, *partners.values()} | set(by_split.pop(None, ()) if "train" in by_split else ())
-        self.findings.oddities += [
-            f"{folder / name} is in no pair or no split, and is left out." for name in sorted(lone)
-        ]
+        self.findings.notes += [f"{folder / name} is in no pair or no split, and is left out." for name in sorted(lone)]
         return {split or "train": partial(_pairs, folder, folder, pairs) for split, pairs in by_split.items()}
 
     def _partners_by_name(self, folder: Path, names: list[str]) -> dict[str, str]:
@@ -219,7 +217,7 @@ class PairWalker(Walker):
             elif is_marked or name in paired:
                 findings.missing.append(f"{folder / name} has no partner for data.scale={scale}.")
             else:
-                findings.oddities.append(f"{folder / name} is in no pair, and is left out.")
+                findings.notes.append(f"{folder / name} is in no pair, and is left out.")
         keys = {key for key, _ in targets.values()}
         alone = (name for key in inputs if key not in keys for found in inputs[key].values() for name in found)
         findings.missing += [f"{folder / name} has no high-resolution partner." for name in alone]

@@ -33,7 +33,7 @@ class SuperResolutionSplits(Splits):
 
     def _check_for_pairs(self, found: SampleTable, findings: Findings) -> None:
         if not (found.inputs or found.source or self.config.pair_names is False):
-            findings.misread += filter(None, [check_for_pairs(found)])
+            findings.misreadings += filter(None, [check_for_pairs(found)])
 
 
 def usable(

@@ -12,8 +12,7 @@ from PIL import ExifTags, Image
 
 from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.errors import RecipeError, first_line
-from lightning_recipes.data.decoding import with_image
-from lightning_recipes.data.depth import default_range, stretched
+from lightning_recipes.data.decoding import default_range, stretched, with_image
 from lightning_recipes.data.images import (
     ImageSource,
     as_array,

@@ -10,7 +10,7 @@ from typing import IO, Any, ClassVar
 import numpy as np
 
 from lightning_recipes.base.errors import RecipeError, format_truncated, nearest
-from lightning_recipes.data.labels.tables import match_titles
+from lightning_recipes.data.labels.columns import match_titles
 from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.table import Kind, ReadOptions, camera_number
 

@@ -14,9 +14,8 @@ from lightning_recipes.base.errors import RecipeError, format_truncated, nearest
 from lightning_recipes.base.text import unescaped
 from lightning_recipes.data.findings import Report, as_keys, refuse
 from lightning_recipes.data.labels.sheets import NotATable, Sheet, open_sheet
-from lightning_recipes.data.labels.tags import JOINER
 from lightning_recipes.data.listing import is_image_name
-from lightning_recipes.data.table import ReadOptions, plain, tidy
+from lightning_recipes.data.table import JOINER, ReadOptions, plain, tidy
 
 # For each role: the titles that surely mean it, then those that do when nothing better is there.
 TITLES = {
