@@ -15,16 +15,25 @@ def interval(hits, groups=None):
     return metrics.details(records | ({} if groups is None else {"group": torch.tensor(groups)}), None)["top1_interval"]
 
 
-@pytest.mark.parametrize(("count", "spread"), [(8, 0.5), (20, 0.5), (20, 5), (20, 500)])
-def test_the_interval_covers_the_truth_however_alike_a_groups_images_are(count, spread):
-    generator, covered = np.random.default_rng(0), []
-    for _ in range(300):
+def coverage(count, spread, trials, grouped=True):
+    """Groups of 1 to 12 images each have an accuracy of their own, which is 0.8 on average."""
+    generator, covered = np.random.default_rng(0), 0
+    for _ in range(trials):
         groups = np.repeat(np.arange(count), generator.integers(1, 13, count))
         hits = generator.random(len(groups)) < generator.beta(0.8 * spread, 0.2 * spread, count)[groups]
-        covered.append([low <= 0.8 <= high for low, high in (interval(hits, groups), interval(hits))])
-    grouped, plain = np.mean(covered, 0)
-    assert 0.92 <= grouped <= 0.995
-    assert plain < 0.8 or spread > 1
+        low, high = metrics.accuracy_interval(torch.tensor(hits), torch.tensor(groups) if grouped else None)
+        covered += low <= 0.8 <= high
+    return covered / trials
+
+
+@pytest.mark.parametrize(("count", "spread"), [(8, 0.5), (20, 0.5), (20, 5), (20, 500)])
+def test_the_interval_covers_the_truth_however_alike_a_groups_images_are(count, spread):
+    """In the long run the cases cover 93.7, 94.6, 95.7 and 98.1%. The limits lie three standard errors beyond those."""
+    assert 0.92 <= coverage(count, spread, 2000) <= 0.99
+
+
+def test_an_interval_that_ignores_the_groups_misses_the_truth():
+    assert coverage(20, 0.5, 100, grouped=False) < 0.8
 
 
 def test_groups_of_one_change_nothing_and_one_group_says_little():

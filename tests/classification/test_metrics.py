@@ -3,7 +3,6 @@ import csv
 import numpy as np
 import pytest
 import torch
-from scipy.stats import binomtest
 from sklearn.metrics import balanced_accuracy_score, confusion_matrix, recall_score
 
 from lightning_recipes import RecipeError, evaluate, load, predict
@@ -36,10 +35,12 @@ def test_scores_by_class_equal_scikit_learns():
     assert details["confusions"][0]["count"] == expected.max()
 
 
-@pytest.mark.parametrize(("correct", "count"), [(0, 1), (7, 7), (3, 20), (38065, 50000)])
-def test_the_interval_equals_scipys(correct, count):
-    expected = binomtest(correct, count).proportion_ci(method="wilson")
-    assert metrics.wilson_interval(correct, count) == pytest.approx(tuple(expected))
+@pytest.mark.parametrize(
+    ("correct", "count", "expected"), [(81, 263, (0.2553, 0.3662)), (0, 20, (0, 0.1611)), (1, 29, (0.0061, 0.1718))]
+)
+def test_the_interval_is_wilsons(correct, count, expected):
+    """The figures are from Newcombe, "Two-sided confidence intervals for the single proportion" (1998)."""
+    assert metrics.accuracy_interval(torch.arange(count) < correct) == pytest.approx(expected, abs=5e-5)
 
 
 def test_evaluate_explains_by_class_name(run, capsys):

@@ -1,14 +1,12 @@
 """Scores, and what `evaluate` adds to them, from a small record of each image."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
-from statistics import NormalDist
 from textwrap import indent
 from typing import Any
 
 import torch
-from scipy.special import stdtrit
+from scipy import special, stats
 from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import MeanMetric, Metric
@@ -20,7 +18,6 @@ from lightning_recipes.classification.confidence.outcomes import ranked_logits
 from lightning_recipes.core.scoring import Records, compute_on_full_set
 
 _LISTED = 10
-_Z = NormalDist().inv_cdf(0.975)
 
 
 def top5(logits: Tensor) -> Tensor:
@@ -110,27 +107,36 @@ def weakest_table(per_class: dict[str, dict[str, float]], noun: str) -> str:
     return f"By {noun}, weakest first:\n{indent(table, '  ')}{rest}"
 
 
-def wilson_interval(correct: float, count: float) -> tuple[float, float]:
-    """A 95% interval for an accuracy. Unlike ± 1.96 standard errors, it holds for few images and near 0 or 1."""
-    centre, reach = correct + _Z**2 / 2, _Z * math.sqrt(correct * (count - correct) / count + _Z**2 / 4)
-    return max(0.0, (centre - reach) / (count + _Z**2)), min(1.0, (centre + reach) / (count + _Z**2))
+def accuracy_interval(hits: Tensor, groups: Tensor | None = None) -> tuple[float, float]:
+    """Returns a 95% interval for the share of hits. Unlike ± 1.96 standard errors, it holds near 0 and 1.
 
-
-def effective_count(hits: Tensor, groups: Tensor) -> float:
-    """Returns the number of independent images that would fix an accuracy as well as these groups of images do.
-
-    It follows Korn and Graubard, "Confidence intervals for proportions with small expected number of positive counts
-    estimated from survey data" (1998): the variance is taken between groups, and few groups count for less.
+    It is Wilson's for independent images. For groups it is Clopper and Pearson's at the effective sample size, after
+    Korn and Graubard, "Confidence intervals for proportions with small expected number of positive counts estimated
+    from survey data" (1998).
     """
+    if groups is None or len(groups.unique()) == len(hits):
+        low, high = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
+        return float(low), float(high)
+    size, accuracy = _effective_size(hits, groups), hits.double().mean().item()
+    right, wrong = accuracy * size, (1 - accuracy) * size
+    return (
+        float(special.betaincinv(right, wrong + 1, 0.025)) if right else 0.0,
+        float(special.betaincinv(right + 1, wrong, 0.975)) if wrong else 1.0,
+    )
+
+
+def _effective_size(hits: Tensor, groups: Tensor) -> float:
+    """Returns the number of independent images that would fix an accuracy as well as these groups of images do."""
     _, members, sizes = groups.unique(return_inverse=True, return_counts=True)
+    if len(sizes) == 1:
+        return 1.0
     count, accuracy = len(hits), hits.double().mean().item()
-    if len(sizes) in (1, count):
-        return len(sizes)
     residuals = torch.bincount(members, hits.double()) - accuracy * sizes
     variance = residuals.var().item() * len(sizes) / count**2
     # Where all images are right, nothing shows how alike a group's are, so they are taken to stand or fall together.
     equivalent = accuracy * (1 - accuracy) / variance if variance else count**2 / sizes.square().sum().item()
-    return min(count, equivalent) * float(_Z / stdtrit(len(sizes) - 1, 0.975)) ** 2
+    # The variance is itself uncertain, so few groups count for less.
+    return min(count, equivalent) * float(special.ndtri(0.975) / special.stdtrit(len(sizes) - 1, 0.975)) ** 2
 
 
 def details(records: Records, classes: Sequence[str] | None) -> dict[str, Any]:
@@ -141,11 +147,8 @@ def details(records: Records, classes: Sequence[str] | None) -> dict[str, Any]:
 
     tallies = {name(label): tally for label, tally in _by_class(records).items()}
     correct, count = map(sum, zip(*tallies.values(), strict=True))
-    size, within = float(count), ""
-    if "group" in records:
-        size = effective_count(records["guesses"][:, 0] == records["label"], records["group"])
-        within = f" in {len(records['group'].unique()):,} groups"
-    low, high = wilson_interval(correct * size / count, size)
+    low, high = accuracy_interval(records["guesses"][:, 0] == records["label"], groups := records.get("group"))
+    within = "" if groups is None else f" in {len(groups.unique()):,} groups"
     pairs = Counter(zip(records["label"].tolist(), records["guesses"][:, 0].tolist(), strict=True))
     confusions = [(name(label), name(guess), times) for (label, guess), times in pairs.most_common() if label != guess]
     guessed = Counter(map(name, records["guesses"][:, 0].tolist()))
