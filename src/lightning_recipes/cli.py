@@ -14,7 +14,7 @@ from lightning_recipes.base.memory import keep_freed_memory
 
 _MODEL = """MODEL is checkpoint=FILE_OR_RUN (a run folder means its best checkpoint), or recipe=NAME with
 model.pretrained=true or init_from=FILE. Add trust=true for a file that names code you have not run.
-overwrite=true lets the output replace a file that this command did not write."""
+overwrite=true lets the output replace a file that this command did not write, or that was edited since."""
 
 
 class _Command(NamedTuple):
@@ -175,6 +175,7 @@ For a classifier:
   embeddings=true            write each image's features to the folder `output`, in place of labels
 
 Re-identification writes a gallery of embeddings to the folder `output`. Its input may also be a label file.
+  append=true                add to that gallery, and drop none of its images
   gallery=SAVED|DIR|FILE     write matches instead, from a saved gallery, a folder of images or a label file
   false_accept=X             mark matches as accepted so that this share of strangers get one
   calibration=FILE.json      take that threshold from an output of evaluate, not from the run's validation

@@ -1,10 +1,12 @@
 """What a command may replace, what it keeps after a failure, and the keys that it warns of."""
 
 import csv
+import os
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +89,60 @@ def test_a_command_replaces_its_own_output_and_others_only_when_told(name, runs,
     target.with_name(f".{target.name}.0123abcd.partial").write_text("what a kill left")
     WRITERS[name](runs, root)
     assert (target.stat().st_size, list(Path().rglob("*.partial"))) == (size, [])
+
+
+@pytest.mark.parametrize("name", [name for name in WRITERS if not name.startswith("e/")])
+def test_an_edited_output_is_refused_or_where_that_is_unknown_kept(name, runs, root, monkeypatch, tmp_path_factory):
+    monkeypatch.setattr("lightning_recipes.reporting.page.curve_charts", lambda *_: [])
+    WRITERS[name](runs, root)
+    target = Path(name)
+    edited = target.read_bytes()[:-1] + b" "
+    target.write_bytes(edited)
+    with pytest.raises(RecipeError, match=r"as it was written.*overwrite=true"):
+        WRITERS[name](runs, root)
+    assert target.read_bytes() == edited
+    monkeypatch.setenv("LIGHTNING_RECIPES_CACHE", str(tmp_path_factory.mktemp("another machine")))
+    with suppress(RecipeError):  # A format with a checksum of its own still shows the edit.
+        WRITERS[name](runs, root)
+    assert edited in contents(".").values()
+
+
+def test_an_output_that_the_cache_does_not_know_leaves_no_copy_if_it_is_the_same(run, root, monkeypatch):
+    predict(run, input=root / "val", output="out/labels.csv")
+    monkeypatch.setenv("LIGHTNING_RECIPES_CACHE", "another machine")
+    predict(run, input=root / "val", output="out/labels.csv")
+    assert list(contents("out")) == [Path("out/labels.csv")]
+
+
+def test_export_never_replaces_the_weights_that_it_starts_from(run):
+    start = export(run, output="w.safetensors")
+    before, keys = start.read_bytes(), {"model.args.widths": [4], "model.name": "convnet", "init_from": start}
+    with pytest.raises(RecipeError, match=r"init_from.*overwrite=true"):
+        export(None, keys, recipe="demo_classify", output=start, precision="fp16")
+    assert start.read_bytes() == before
+
+
+@pytest.mark.slow
+def test_export_never_replaces_a_graph_that_another_tool_has_edited(run, monkeypatch):
+    import onnx
+
+    model = onnx.load(export(run, {"trainer.limit_val_batches": 0}, output="model.onnx"))
+    model.graph.name = "edited"
+    onnx.save(model, "model.onnx")
+    for cache in (os.environ["LIGHTNING_RECIPES_CACHE"], "another machine"):
+        monkeypatch.setenv("LIGHTNING_RECIPES_CACHE", cache)
+        with pytest.raises(RecipeError, match="overwrite=true"):
+            export(run, output="model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("name", "sweep"), [("report.html", []), ("summary.json", []), ("sweep.csv", ["-m"]), ("multirun.yaml", ["-m"])]
+)
+def test_training_refuses_a_folder_in_which_it_would_replace_a_file(name, sweep, root, capsys):
+    Path(name).write_text("mine")
+    assert main(["train", *sweep, "recipe=demo_classify", *as_arguments(tiny(root)), "run_dir=."])
+    assert name in capsys.readouterr().err
+    assert contents(".") == {Path(name): b"mine"}
 
 
 def test_an_empty_file_is_replaced_and_an_annotated_table_or_others_weights_are_not(run, root):

@@ -49,6 +49,13 @@ def test_submitit_runs_jobs_in_local_mode(colours):
     assert (status, [(row["seed"], row["status"]) for row in table]) == (0, [("1", "finished"), ("2", "finished")])
 
 
+def test_a_page_of_the_users_outlasts_a_sweep(colours):
+    Path("sweep").mkdir()
+    Path("sweep/report.html").write_text("mine")
+    status, table = sweep(colours, "seed=1,2", "report=true", "trainer.max_steps=1")
+    assert (status, len(table), Path("sweep/report.html").read_text()) == (0, 2, "mine")
+
+
 def test_a_changed_grid_finds_its_finished_jobs(colours):
     _, before = sweep(colours, "seed=1,2")
     status, after = sweep(colours, "seed=3,1")

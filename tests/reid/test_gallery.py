@@ -3,6 +3,8 @@ import json
 import os
 import shutil
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from torch.nn import functional
 from lightning_recipes import RecipeError, evaluate, export, load, predict
 from lightning_recipes.cli import main
 from lightning_recipes.reid import Embedding, IdentityGallery, Reidentifier
-from lightning_recipes.reid.gallery import entries, search
+from lightning_recipes.reid.gallery import search, storage
 from lightning_recipes.reid.gallery.identities import identities_in_names
 from support.reid import train_tiny, write_identities, write_image, write_market
 from support.runs import REPOSITORY
@@ -262,7 +264,7 @@ def test_the_search_is_exact(top_k, threads, monkeypatch):
     generator = torch.Generator().manual_seed(0)
     queries, first, second = (functional.normalize(torch.randn(n, 8, generator=generator)) for n in (30, 150, 61))
     kept = torch.randperm(211, generator=generator)[:190]
-    vectors = (entries.Vectors.of(first.numpy()) + entries.Vectors.of(second.numpy())).subset(kept.numpy())
+    vectors = (storage.Vectors.of(first.numpy()) + storage.Vectors.of(second.numpy())).subset(kept.numpy())
     expected = (queries @ torch.cat([first, second])[kept].T).topk(min(top_k, 190))
     torch.testing.assert_close(search.nearest_rows(queries, vectors, top_k), tuple(expected))
 
@@ -322,3 +324,112 @@ def test_a_new_photo_under_an_enrolled_ones_name_is_matched_with_it(run, people)
     assert gallery.match(shot) == [[]]
     Image.fromarray(255 - np.array(Image.open(shot))).save(shot)
     assert [match.identity for match in gallery.match(shot)[0]] == ["Ann"]
+
+
+def identities(folder, model):
+    return sorted(set(IdentityGallery.open(folder, model).identities))
+
+
+def test_append_adds_and_drops_nothing(run, people, seen):
+    predict(run, input=people, output="saved")
+    shutil.rmtree(people / "person 3")
+    write_image(Path("more/Ann/0.png"), "Ann")
+    write_image(people / "person 0/0.png", "a better photo")
+    seen.clear()
+    assert main(["predict", f"checkpoint={run}", "input=more", "output=saved", "append=true"]) == 0
+    assert not Path("saved/backup").exists()
+    predict(run, input=people / "person 0/0.png", output="saved", append=True)
+    assert (sum(seen), len(rows("saved/paths.csv")), len(rows("saved/backup/paths.csv"))) == (2, 13, 13)
+    model = load(run)
+    assert identities("saved", model) == ["Ann", *(f"person {number}" for number in range(4))]
+    [[best]] = model.match(np.array(Image.open(people / "person 0/0.png")), "saved", top_k=1)
+    assert (best.identity, best.score) == ("person 0", pytest.approx(1, abs=1e-5))
+
+
+def test_append_refuses_what_it_cannot_add_to(run, other, people):
+    predict(run, input=people, output="saved")
+    with pytest.raises(RecipeError, match="another model"):
+        predict(other, input="asked", output="saved", append=True)
+    with pytest.raises(RecipeError, match="takes no gallery"):
+        matches(run, "saved", append=True)
+    os.truncate("saved/embeddings.npy", 200)
+    with pytest.raises(RecipeError, match="damaged"):
+        predict(run, input="asked", output="saved", append=True)
+
+
+@pytest.mark.parametrize("how", ["another folder", "one of its files", "save", "damaged"])
+def test_a_gallery_that_would_lose_entries_is_kept_as_a_backup(how, run, people, capsys):
+    saved = predict(run, input=people, output="saved")
+    if how == "damaged":
+        os.truncate(saved / "embeddings.npy", 200)
+    before = {path.name: path.read_bytes() for path in saved.iterdir()}
+    if how == "save":
+        IdentityGallery.open("asked", load(run)).save("saved")
+    else:
+        source = {"another folder": "asked", "one of its files": people / "person 0/0.png", "damaged": people}[how]
+        predict(run, input=source, output="saved")
+    assert f"kept in {saved / 'backup'}" in capsys.readouterr().out
+    assert {path.name: path.read_bytes() for path in (saved / "backup").iterdir()} == before
+    assert len(IdentityGallery.open("saved", load(run))) == {"one of its files": 1, "damaged": 12}.get(how, 6)
+
+
+@pytest.mark.parametrize("removed", [1, 4])
+def test_a_save_that_would_undo_anothers_is_refused(removed, run, people):
+    model, saved = load(run), predict(run, input=people, output="saved")
+    first, second = (IdentityGallery.open(saved, model) for _ in range(2))
+    for number in range(removed):
+        first.remove(identity=f"person {number}")
+    first.save()
+    second.add("asked/person 5/0.png", "Ann")
+    with pytest.raises(RecipeError, match="has changed since"):
+        second.save()
+    assert identities(saved, model) == [f"person {number}" for number in range(removed, 4)]
+    assert "Ann" in identities(second.save(overwrite=True), model)
+
+
+def test_of_writers_at_once_each_save_that_succeeds_survives(run):
+    model, succeeded = load(run), []
+    IdentityGallery(model).save("saved")
+
+    def enrol(name):
+        with suppress(RecipeError):
+            gallery = IdentityGallery.open("saved", model)
+            gallery.add(Embedding(None, np.eye(model.features, dtype=np.float32)[0]), name)
+            gallery.save()
+            succeeded.append(name)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(enrol, map(str, range(40))))
+    assert identities("saved", model) == sorted(succeeded) != []
+
+
+@pytest.mark.parametrize(("bit", "release"), [(0, None), (22, None), (30, None), (31, None), (30, "0.2")])
+def test_a_flipped_bit_in_any_row_is_found_and_enrolling_again_mends_it(bit, release, run, tmp_path, seen):
+    model, people = load(run), write_identities(tmp_path / "many", 24)
+    saved = predict(run, input=people, output="saved")
+    if release:
+        manifest = json.loads((saved / "gallery.json").read_text())
+        del manifest["row_sums"], manifest["paths_crc32"]
+        (saved / "gallery.json").write_text(json.dumps(manifest))
+    sound = np.load(saved / "embeddings.npy")
+    for row in range(len(sound)):
+        flipped = sound.copy()
+        flipped.view(np.uint32)[row, row % model.features] ^= np.uint32(1 << bit)
+        np.save(saved / "embeddings.npy", flipped)
+        with pytest.raises(RecipeError, match="damaged"):
+            IdentityGallery.open(saved, model)
+    seen.clear()
+    predict(run, input=people, output="saved")
+    assert sum(seen) == (72 if release else 1)
+    np.testing.assert_allclose(np.load(saved / "embeddings.npy"), sound, atol=1e-5)
+
+
+def test_adding_an_image_does_not_go_over_the_others(run, monkeypatch):
+    gallery, handled, subset = IdentityGallery(load(run)), [], storage.Entries.subset
+    monkeypatch.setattr(storage.Entries, "subset", lambda self, at: handled.append(len(self)) or subset(self, at))
+    vectors = np.eye(gallery.model.features, dtype=np.float32)
+    for number in range(100):
+        gallery.add(Embedding(Path(f"{number % 60}.png"), vectors[number % 2]), number)
+        assert len(gallery) == min(number + 1, 60)
+    assert gallery.identities == list(map(str, range(40, 100)))
+    assert sum(handled) <= 100

@@ -106,6 +106,13 @@ def folder_contents(folder: Path) -> list[Path]:
     return [path for path in entries if path.name not in locks and _drafted(path) != folder.name]
 
 
+def remove_empty_dir(folder: Path) -> None:
+    """Remove a folder that holds at most our lock file. Raises `OSError` for any other."""
+    if not folder_contents(folder) and _holder(folder / _MARK) is not None:
+        (folder / _MARK).unlink()
+    folder.rmdir()
+
+
 def unused_name(path: Path) -> Path:
     """The path, or else the first of `PATH-2`, `PATH-3` and so on that is free."""
     names = (path.with_name(f"{path.name}-{number}") if number > 1 else path for number in itertools.count(1))

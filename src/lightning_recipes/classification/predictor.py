@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.outputs import csv_header, prepare_outputs
+from lightning_recipes.base.outputs import Outputs, csv_header
 from lightning_recipes.base.text import write_csv
 from lightning_recipes.classification.confidence.abstaining import Abstention
 from lightning_recipes.classification.confidence.calibration import Calibration
@@ -24,10 +24,17 @@ from lightning_recipes.classification.confidence.references import References
 from lightning_recipes.classification.config import ClassifierOptions
 from lightning_recipes.classification.imagenet import english_names
 from lightning_recipes.classification.networks import all_logits, logits_and_features
-from lightning_recipes.core.embeddings import embedding_cells, output_folder, write_embeddings
 from lightning_recipes.core.overriding import is_ours
 from lightning_recipes.core.predictor import Batches, OnnxForm, Predictor, all_read, as_list, path_of
-from lightning_recipes.core.writing import WriteJob
+from lightning_recipes.core.writing import (
+    TABLE,
+    VECTORS,
+    WriteJob,
+    embedding_cells,
+    holds_embeddings,
+    output_folder,
+    write_embeddings,
+)
 from lightning_recipes.data.images import ImageSource
 from lightning_recipes.data.listing import FileList
 from lightning_recipes.data.table import joined
@@ -166,7 +173,7 @@ class Classifier(Predictor):
             return
         if output.suffix.lower() != ".csv":
             raise RecipeError(f"output={output} should name a .csv file.")
-        prepare_outputs([output], _holds_predictions, "a table of predictions", job.overwrite)
+        outputs = Outputs([output], _holds_predictions, "a table of predictions", job.overwrite)
         rule, english = self._abstention(options), english_names(self.classes)
         for line in rule.lines():
             say(line)
@@ -179,7 +186,8 @@ class Classifier(Predictor):
         header, settings = list(self._cells(example, english, rule)), (self.classes, self.calibration, rule)
         batches = None if rule.farthest is None else self._with_distances
         with self._journaled(files, output, header, rows, job, settings, batches) as journal:
-            write_csv(output, ["path", *header], ([files[at], *journal.cells(at)] for at in journal.finished()))
+            with outputs.writing():
+                write_csv(output, ["path", *header], ([files[at], *journal.cells(at)] for at in journal.finished()))
             if rule:
                 reasons = Counter(journal.cells(at)[header.index("reason")] for at in journal.finished())
                 counts = (f"{reasons[reason]:,} {reason or 'accepted'}" for reason in sorted({"", *reasons}))
@@ -201,13 +209,14 @@ class Classifier(Predictor):
     def _write_embeddings(self, files: FileList, output: Path, options: ClassifierOptions, job: WriteJob) -> None:
         for key in options.model_dump(exclude_defaults=True).keys() - {"embeddings"}:
             warn(f"{key} has no effect with embeddings=true.")
-        batches = partial(self._batches, run=self._embeddings)
-        write_embeddings(
-            files,
-            output_folder(output, "a folder for embeddings.npy and paths.csv"),
-            lambda target: self._journaled(files, target, ["embedding"], embedding_cells, job, batches=batches),
-            job.overwrite,
-        )
+        folder = output_folder(output, f"a folder for {VECTORS} and {TABLE}")
+        targets, batches = [folder / VECTORS, folder / TABLE], partial(self._batches, run=self._embeddings)
+        outputs = Outputs(targets, lambda _: holds_embeddings(folder), "part of earlier embeddings", job.overwrite)
+        journaled = self._journaled(files, targets[0], ["embedding"], embedding_cells, job, batches=batches)
+        with journaled as journal, outputs.writing():
+            read = journal.finished()
+            shape = len(read), len(journal.vector(read[0])) if len(read) else 0
+            write_embeddings(folder, shape, map(journal.vector, read), {"path": (files[at] for at in read)})
 
 
 class _WithEmbeddings(nn.Module):

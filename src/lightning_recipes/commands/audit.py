@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.outputs import is_run, note_written, prepare_outputs, was_written
+from lightning_recipes.base.outputs import Outputs, is_run
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.workers import loader_workers
 from lightning_recipes.classification.audit.features import Describer
@@ -60,9 +60,8 @@ def audit(
     _keep_out_of_data(folder, config.data)
     if is_run(folder):
         raise RecipeError(f"output={folder} is a run, whose report.html is never replaced. Use {folder / 'audit'}.")
-    tables, page = [folder / name for name in TABLES], folder / "report.html"
-    prepare_outputs(tables, was_written, "a table as `audit` left it", overwrite)
-    prepare_outputs([page], lambda path: is_page(path) and tables[0].exists(), "the page of an audit", overwrite)
+    page = folder / "report.html"
+    outputs = Outputs([*(folder / name for name in TABLES), page], _is_page_of_audit, "part of an audit", overwrite)
 
     data, device = read_pooled(config.data), choose_hardware(config.trainer).first_device
     # Building a network draws random weights, which must not move the caller's generator.
@@ -76,12 +75,15 @@ def audit(
         folds = config.data.folds or FOLDS
         found = Audit.of(data.subset(readable), features.to(device), signatures, folds, config.data.split_seed)
 
-    found.write(folder)
-    for table in tables:
-        note_written(table)
-    write_audit_page(found, page, model.spec.pixel_range)
+    with outputs.writing():
+        found.write(folder)
+        write_audit_page(found, page, model.spec.pixel_range)
     say("\n".join([*_summary(found), f"Wrote {folder}. Open {page.name} to see the pictures."]))
     return folder
+
+
+def _is_page_of_audit(path: Path) -> bool:
+    return is_page(path) and path.with_name(TABLES[0]).exists()
 
 
 def _keep_out_of_data(folder: Path, data: DataConfig) -> None:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from lightning_recipes.base.console import say, text_table, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
-from lightning_recipes.base.outputs import note_written, prepare_outputs, was_written
+from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.text import write_csv
 from lightning_recipes.commands.unused_keys import warn_of_unused
@@ -55,16 +55,17 @@ def check(
     """
     config = load_recipe(recipe, values := as_mapping(overrides))
     warn_of_unused("check", values, config, from_checkpoint=False)
-    if target := absolute(output) if output else None:
-        if target.suffix.lower() != ".csv":
-            raise RecipeError(f"output={target} should end in .csv.")
-        prepare_outputs([target], was_written, "a table as `check` left it", overwrite)
+    target = absolute(output) if output else None
+    if target and target.suffix.lower() != ".csv":
+        raise RecipeError(f"output={target} should end in .csv.")
+    outputs = Outputs([target] if target else [], None, "a table from `check`", overwrite)
     task = find_task(config.task)(config)
     spec = task.initial_spec()
     inventory = task.inventory(spec)
     sets, problems, hashes, signatures = inventory.images, list(inventory.problems), [], []
     if target and inventory.tables:  # Before the slow part.
-        _write_table(inventory.tables, target)
+        with outputs.writing():
+            _write_table(inventory.tables, target)
     elif target:
         warn(f"{target} is not written, since no set was read.")
     found_here: list[str] = []
@@ -119,7 +120,6 @@ def _write_table(sets: Mapping[str, SampleTable], target: Path) -> None:
 
     header = ["path", "label", "split", *(title for title in extra if extra[title])]
     write_csv(target, header, (row for name, found in parts.items() for row in rows(name, found)))
-    note_written(target)
     say(f"Wrote {target}. It can be edited, and used as data.root.")
 
 

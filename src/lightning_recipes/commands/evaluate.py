@@ -6,7 +6,7 @@ from pathlib import Path
 from lightning_recipes.base import ranks
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.outputs import file_start, prepare_outputs
+from lightning_recipes.base.outputs import Outputs, file_start
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.commands.unused_keys import warn_of_unused
 from lightning_recipes.config.compose import Recipe
@@ -32,15 +32,15 @@ def evaluate(
 ) -> Result:
     """Score a checkpoint, a run's best, or a recipe with pretrained weights. `output` names a JSON file.
 
-    Only an earlier file of scores is replaced, unless `overwrite`.
+    Only an earlier, unedited file of scores is replaced, unless `overwrite`.
     """
     if split not in ("val", "test"):
         raise RecipeError(f"split={split} is not a split. Use val or test.")
     if output is not None and Path(output).suffix.lower() != ".json":
         raise RecipeError(f"output={output} should name a .json file.")
-    if output is not None:
-        prepare_outputs([absolute(output)], _holds_scores, "a file of scores", overwrite)
-    elif overwrite:
+    targets = [] if output is None else [absolute(output)]
+    outputs = Outputs(targets, _holds_scores, "a file of scores", overwrite)
+    if overwrite and not targets:
         warn("overwrite has no effect without output=FILE.json.")
     values = as_mapping(overrides)
     source = find_source(checkpoint, recipe, values, trust, scoring=True)
@@ -54,9 +54,14 @@ def evaluate(
     for details in result.details.values():
         for note in details.get("notes", ()):
             say(note)
-    if output is not None:
-        ranks.run_on_rank_zero(lambda: result.write(absolute(output)))
+    if targets:
+        ranks.run_on_rank_zero(lambda: _write(result, outputs))
     return result
+
+
+def _write(result: Result, outputs: Outputs) -> None:
+    with outputs.writing():
+        result.write(outputs.targets[0])
 
 
 def _holds_scores(path: Path) -> bool:

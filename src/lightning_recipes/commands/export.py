@@ -1,5 +1,6 @@
 """The `export` command."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +8,11 @@ import torch
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.outputs import prepare_outputs
+from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.commands.unused_keys import warn_of_unused
 from lightning_recipes.config.compose import Recipe
-from lightning_recipes.config.overrides import Overrides, as_mapping, take_options
+from lightning_recipes.config.overrides import Overrides, as_mapping, flatten, take_options
 from lightning_recipes.engine.opened_model import OpenedModel
 from lightning_recipes.engine.opening import ModelPath, find_source
 from lightning_recipes.exporting.comparing import compare_scores
@@ -36,21 +37,30 @@ def export(
 
     The options are `precision` (`fp32`, `fp16` or `int8`), `opset` and `calibration_images`. No ONNX file is written
     unless onnxruntime gives the outputs that PyTorch does. Where there is validation data, the file is scored beside
-    the original. Only an earlier export is replaced, unless `overwrite`.
+    the original. Only an earlier, unedited export is replaced, unless `overwrite`.
     """
     target = absolute(output)
     if target.suffix.lower() not in (".onnx", ".safetensors"):
         raise RecipeError(f"output={output} should name an .onnx or a .safetensors file.")
-    prepare_outputs([target], is_export, "an earlier export", overwrite)
+    outputs = Outputs([target], is_export, "an earlier export", overwrite)
     values = as_mapping(overrides) | options
     chosen = take_options(values, ExportOptions)
     source = find_source(checkpoint, recipe, values | _ON_ONE_CPU, trust)
+    if target.is_file() and not overwrite:
+        _refuse_input(target, {"checkpoint": source.file} | flatten(source.config.plain()))
     warn_of_unused("export", values, source.config, bool(source.file))
     if "trainer.precision" in values:
         say("The precision of the file is set by precision=fp16 or precision=int8.")
     with torch.random.fork_rng(devices=[]):
         opened = OpenedModel(source, "data.root" in values, torch.device("cpu"))
-        (write_onnx if is_onnx(target) else write_safetensors)(opened, target, chosen)
+        (write_onnx if is_onnx(target) else write_safetensors)(opened, outputs, chosen)
         if is_onnx(target) or chosen.precision == "fp16":
             compare_scores(opened, target)
     return target
+
+
+def _refuse_input(target: Path, keys: dict[str, Any]) -> None:
+    """An earlier export may be the only copy of the weights that this model started from."""
+    for key, value in keys.items():
+        if isinstance(value, str | Path) and os.path.isfile(value) and target.samefile(value):  # noqa: PTH113
+            raise RecipeError(f"{target} is this model's {key}. Choose another output, or add overwrite=true.")

@@ -14,7 +14,7 @@ from torch import nn
 from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.outputs import csv_header, prepare_outputs
+from lightning_recipes.base.outputs import Outputs, csv_header
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.text import write_csv
 from lightning_recipes.commands.opened_classifier import OpenedClassifier
@@ -93,7 +93,8 @@ def faults(
     replaced, unless `overwrite`.
     """
     folder = absolute(output)
-    prepare_outputs([folder / name for name in (*_COLUMNS, "faults.png")], _is_own, "a result of faults", overwrite)
+    tables, chart = [folder / name for name in _COLUMNS], folder / "faults.png"
+    outputs = Outputs([*tables, chart], _is_own, "a result of faults", overwrite)
     classifier, chosen = open_classifier(
         "faults", checkpoint, recipe, as_mapping(overrides) | options, trust, FaultOptions
     )
@@ -102,12 +103,14 @@ def faults(
     results = []
     for result in _sweep(classifier, constrained(classifier, chosen), chosen):
         results.append(result)
-        _write_tables(folder, results)  # A long sweep that is stopped keeps what it has.
+        with outputs.writing(*tables):  # A long sweep that is stopped keeps what it has.
+            _write_tables(folder, results)
         say(
             f"{_LABELS[result.scheme]:<20} {result.space_cost:6.1%} more space  rate {result.rate:<7g} "
             f"top-1 {result.mean:.4f} ± {result.std:.4f}"
         )
-    _draw(folder / "faults.png", results)
+    with outputs.writing(chart):
+        _draw(chart, results)
     say(f"Wrote faults.csv, trials.csv and faults.png to {folder}")
     return results
 

@@ -7,7 +7,7 @@ import torch
 
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, nearest
-from lightning_recipes.base.outputs import note_written, prepare_outputs, was_written
+from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.targets import accepts
 from lightning_recipes.base.workers import loader_workers
@@ -68,7 +68,7 @@ def predict(
 ) -> Path:
     """Write the predictions for an image, for all under a folder in order of name, or for shards. Returns `output`.
 
-    `options` are the task's own, and may also stand among the overrides. Only an earlier output of the same kind is
+    `options` are the task's own, and may also stand among the overrides. Only an earlier, unedited output is
     replaced, unless `overwrite`.
     """
     given, target = absolute(input), absolute(output)
@@ -94,7 +94,7 @@ def predict(
     data, device = source.config.data, choose_hardware(source.config.trainer).first_device
     # A CPU is fastest with a batch that fits its caches.
     size = data.batch_size if "data.batch_size" in values else min(data.batch_size, 32 if device.type == "cpu" else 256)
-    job = WriteJob(overwrite, getattr(data, "skip_unreadable", False) if skip is None else skip, size)
+    job = WriteJob(overwrite, getattr(data, "skip_unreadable", False) if skip is None else skip, size, source=given)
     if listed := task.images_listed_in(given):
         job.label_file = given
     files = listed or _input_files(given, data, job)
@@ -129,14 +129,12 @@ def _write(predictor: Any, files: FileList, target: Path, options: PredictOption
     if accepts(predictor.write, "job"):
         predictor.write(files, target, options, job=job)
         return
-    # A task of the user's: its format is unknown, so the cache keeps a note of the file that it wrote.
-    if not target.is_dir():
-        prepare_outputs([target], was_written, "an earlier output of predict", job.overwrite)
+    # The format of a user's own task is unknown, so only the cache can tell its files.
+    outputs = Outputs([] if target.is_dir() else [target], None, "an earlier output of predict", job.overwrite)
     if job.skip_unreadable:
         failures = decode_all(files, "Reading")[0]
         job.leave_out({files[position]: problem for position, problem in failures.items()})
         files = files.subset(position for position in range(len(files)) if position not in failures)
         job.require_some(len(files))
-    predictor.write(files, target, options)
-    if target.is_file():
-        note_written(target)
+    with outputs.writing():
+        predictor.write(files, target, options)

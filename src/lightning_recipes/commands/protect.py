@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.outputs import prepare_outputs
+from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.commands.opened_classifier import OpenedClassifier
 from lightning_recipes.commands.unused_keys import warn_of_unused
@@ -66,7 +66,7 @@ def protect(
     The one option is `calibration_images`. Only a protected file is replaced, unless `overwrite`.
     """
     target = absolute(output)
-    prepare_outputs([target], is_protected, "a protected file", overwrite)
+    outputs = Outputs([target], is_protected, "a protected file", overwrite)
     classifier, chosen = open_classifier(
         "protect", checkpoint, recipe, as_mapping(overrides) | options, trust, ProtectOptions
     )
@@ -81,7 +81,8 @@ def protect(
         metrics = {"val/top1": after, f"val/top1_{kind}": before}
         say(f"Top-1 before ({kind}): {before:.4f}\nTop-1 after (protected): {after:.4f}")
     calibrated = layers.rounds_activations(network)
-    write_protected(target, network.state_dict(), _describe(classifier, metrics), calibrated)
+    with outputs.writing():
+        write_protected(target, network.state_dict(), _describe(classifier, metrics), calibrated)
     say(f"Wrote {target}: {_sizes(network, target)}")
     if not calibrated:
         say("Activations stay float, and the file says so. To calibrate them, give training images with data.root=DIR.")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.outputs import prepare_outputs
+from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.data.listing import subfolders
 from lightning_recipes.engine.process import quiet_lightning
@@ -21,7 +21,7 @@ def report(*runs: RunPath, output: RunPath | None = None, trust: bool = False, o
     """Write the page of one run, finished or not, or one that compares several runs or a sweep's.
 
     It goes to `output`: by default `report.html` in the one folder given, or else in the current folder.
-    Only an earlier report is replaced, unless `overwrite`. The `log_dir` of your own Trainer serves as a run.
+    Only an earlier, unedited report is replaced, unless `overwrite`. The `log_dir` of your own Trainer serves as a run.
     """
     if not runs:
         raise RecipeError("Name one or more run folders, or a sweep's: lightning-recipes report RUN ...")
@@ -30,8 +30,7 @@ def report(*runs: RunPath, output: RunPath | None = None, trust: bool = False, o
     if target.suffix.lower() not in (".html", ".htm"):
         raise RecipeError(f"output={target} should name an .html file.")
     folders = list(dict.fromkeys(run for folder in given for run in _runs_in(folder)))
-    prepare_outputs([target], is_page, "a report", overwrite)
-    with quiet_lightning():
+    with Outputs([target], is_page, "a report", overwrite).writing(), quiet_lightning():
         write_page(folders, target, lambda: draw_pictures(folders[0], trust=trust))
     say(f"Wrote {target}")
     return target

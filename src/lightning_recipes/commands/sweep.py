@@ -12,11 +12,12 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from lightning_recipes.base.atomic import unlinked
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import Interrupted, RecipeError, first_line
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.text import write_text
-from lightning_recipes.commands.sweep_table import close_sweep
+from lightning_recipes.commands.sweep_table import close_sweep, read_job, sweep_outputs
 from lightning_recipes.commands.train import train
 from lightning_recipes.config.choices import quoted
 from lightning_recipes.config.composer import Composer, borrowing_hydra
@@ -53,6 +54,7 @@ def sweep(values: dict[str, Any]) -> bool:
             HydraConfig.instance().set_config(OmegaConf.create({"hydra": node}))
             given = resolved({"dir": "${hydra.sweep.dir}"}, escaped(config.plain()) | {"hydra": node})["dir"]
         folder = absolute(given) if given else new_folder(Path("outputs", "sweeps"))
+        outputs = sweep_outputs(folder)
         more = [f"hydra.sweep.dir={quoted(str(folder))}", *tuner_settings(config, node, set_by_user)]
         assert isinstance(composer.loader, SweepLoader)
         composer.loader.groups, composer.loader.values = composer.choices, config.plain()
@@ -64,11 +66,12 @@ def sweep(values: dict[str, Any]) -> bool:
         work = partial(_job, {key: settings[key] for key in settings.keys() & WHERE_FILES_ARE}, free, start, trust)
         arguments = [f"~{key}" if text is None else f"{key}={text}" for key, text in choices.items()]
         try:
-            composer.app().multirun(composer.config_name, work, [*composer.settings, *more, *arguments])
+            with outputs.writing(*map(unlinked, outputs.targets[1:])):  # Hydra writes its files in place.
+                composer.app().multirun(composer.config_name, work, [*composer.settings, *more, *arguments])
         except _Stop as stop:
             raise Interrupted(f"{stop}\nTo continue the whole sweep, run it again with run_dir={folder}") from None
         finally:
-            jobs = close_sweep(folder, start, config.report)
+            jobs = close_sweep(folder, outputs, start, config.report)
     return all(job.status == "finished" for job in jobs)
 
 
@@ -79,11 +82,18 @@ class _Stop(BaseException):
 def _job_folder(numbered: Path, identity: dict[str, str]) -> Path:
     """The folder in which this job ran before, wherever it stood in that grid; or else a free one."""
     for file in numbered.parent.glob(f"*/{JOB_FILE}"):
+        keys = read_job(file).get("identity")
         # Release 0.2 took `trust` for one of a job's keys.
-        if {key: text for key, text in json.loads(file.read_text())["identity"].items() if key != "trust"} == identity:
+        if keys is not None and {key: text for key, text in keys.items() if key != "trust"} == identity:
             return file.parent
     names = (numbered.name if n == 1 else f"{numbered.name}_{n}" for n in itertools.count(1))
-    return next(folder for folder in map(numbered.with_name, names) if not (folder / "config.yaml").exists())
+    return next(filter(_is_free, map(numbered.with_name, names)))
+
+
+def _is_free(folder: Path) -> bool:
+    """Whether a job's folder holds neither a run nor a file that the job would replace."""
+    holds_other_file = (folder / JOB_FILE).exists() and not read_job(folder / JOB_FILE)
+    return not (folder.is_symlink() or folder.is_file() or holds_other_file or (folder / "config.yaml").exists())
 
 
 def _job(where: dict[str, Any], free: list[str], start: str, trust: bool, _: DictConfig) -> float:

@@ -4,15 +4,24 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from lightning_recipes.base.console import format_score, say, text_table, warn
 from lightning_recipes.base.errors import RecipeError, first_line
+from lightning_recipes.base.outputs import Outputs, file_start
 from lightning_recipes.base.text import write_csv
 from lightning_recipes.engine.run_folder.result import Run
 from lightning_recipes.reporting.ranking import JOB_FILE, Ranking, Trial
 
 
-def close_sweep(folder: Path, start: str, with_page: bool) -> list[Trial]:
+def sweep_outputs(folder: Path) -> Outputs:
+    """Refuse, before any job runs, a table or a file of Hydra's that is not ours to replace."""
+    starts = {"sweep.csv": b"job,", "multirun.yaml": b"hydra:\n", "optimization_results.yaml": b"name: optuna\n"}
+    targets = [folder / name for name in starts]
+    return Outputs(targets, lambda path: file_start(path).startswith(starts[path.name]), "a sweep's file", None)
+
+
+def close_sweep(folder: Path, outputs: Outputs, start: str, with_page: bool) -> list[Trial]:
     """Print the jobs that this `start` of the sweep ran, best first. `sweep.csv` has them in order of number."""
     if not (trials := _trials(folder, start)):
         return trials
@@ -23,7 +32,8 @@ def close_sweep(folder: Path, start: str, with_page: bool) -> list[Trial]:
         keys = (trial.keys.get(key, "") for key in ranking.varied)
         return [trial.folder.relative_to(folder).as_posix(), *keys, trial.status, trial.monitor]
 
-    write_csv(folder / "sweep.csv", header, ([*cells(trial), trial.score] for trial in trials))
+    with outputs.writing(table := folder / "sweep.csv"):
+        write_csv(table, header, ([*cells(trial), trial.score] for trial in trials))
     if with_page and len(runs := [trial.folder for trial in trials if trial.result]) > 1:
         _write_page(runs, folder / "report.html")
     # Among folds or seeds, the best run is only the luckiest.
@@ -37,10 +47,17 @@ def close_sweep(folder: Path, start: str, with_page: bool) -> list[Trial]:
     return trials
 
 
+def read_job(file: Path) -> dict[str, Any]:
+    """The content of a job's file. It is empty for any other file of that name."""
+    with suppress(OSError, ValueError, TypeError):
+        return job if "identity" in (job := dict(json.loads(file.read_bytes()))) else {}
+    return {}
+
+
 def _trials(folder: Path, start: str) -> list[Trial]:
     trials = []
     for file in sorted(folder.rglob(JOB_FILE), key=lambda file: (len(file.parent.name), file.parent.name)):
-        if (job := json.loads(file.read_text()))["start"] == start:
+        if (job := read_job(file)).get("start") == start:
             result = None
             with suppress(RecipeError):
                 result = Run(file.parent).result

@@ -9,6 +9,7 @@ from pytorch_lightning.loggers import Logger
 from lightning_recipes.base import ranks
 from lightning_recipes.base.console import say, transcript, warn
 from lightning_recipes.base.errors import Interrupted, RecipeError, first_line
+from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.commands.unused_keys import warn_of_idle
 from lightning_recipes.config.compose import Recipe, load_recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping
@@ -20,7 +21,7 @@ from lightning_recipes.engine.distributed.launch import on_every_rank
 from lightning_recipes.engine.job import Job
 from lightning_recipes.engine.opening import require_trusted_network
 from lightning_recipes.engine.process import quiet_lightning, translate_errors
-from lightning_recipes.engine.run_folder.finishing import add_final_facts
+from lightning_recipes.engine.run_folder.folder import add_final_facts
 from lightning_recipes.engine.run_folder.result import Run
 from lightning_recipes.engine.trainer import check_trainer, import_section
 from lightning_recipes.reporting.pictures import draw_pictures
@@ -104,7 +105,9 @@ def _write_report(job: Job) -> None:
 
     try:
         from lightning_recipes.reporting.page import write_page  # matplotlib is slow to import.
+        from lightning_recipes.reporting.rendering import is_page
 
-        write_page([folder], folder / "report.html", pictures)
+        with Outputs([page := folder / "report.html"], is_page, "a report", overwrite=None).writing():
+            write_page([folder], page, pictures)
     except Exception as error:
         warn(f"The run is complete, but its report could not be written: {first_line(error)}")

@@ -1,22 +1,26 @@
-"""What the `predict` command asks of a predictor, and the journal that keeps its finished rows."""
+"""What `predict` writes: the job's settings, the journal that keeps its finished rows, and folders of embeddings."""
 
+import base64
 import csv
 import io
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 import numpy as np
+from torch import Tensor
 
-from lightning_recipes.base.atomic import PARTIAL, locked, unlinked
+from lightning_recipes.base.atomic import PARTIAL, atomic_file, locked, unlinked
 from lightning_recipes.base.cache import file_stamp
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import csv_header, prepare_outputs
-from lightning_recipes.base.text import escaped, unescaped
+from lightning_recipes.base.text import escaped, unescaped, write_csv
+
+VECTORS, TABLE = "embeddings.npy", "paths.csv"
 
 _CHECKSUM = "checksum"
 
@@ -31,6 +35,8 @@ class WriteJob:
     problems: dict[Path, str] = field(default_factory=dict)
     label_file: Path | None = None
     """The input, where that is a list of the images."""
+    source: Path | None = None
+    """The input, as it was given."""
     reused: int = 0
     """The images whose results an earlier output already holds."""
 
@@ -105,6 +111,10 @@ class Journal:
         self._file.seek(int(self._starts[position]))
         return next(self._rows())[1:-1]
 
+    def vector(self, position: int) -> np.ndarray:
+        """The embedding in a row that `embedding_cells` made."""
+        return np.frombuffer(base64.b64decode(self.cells(position)[0]), "<f4")
+
 
 def _line(cells: Sequence[str]) -> bytes:
     text = io.StringIO()
@@ -141,3 +151,31 @@ def journal_for(
 
 def _is_journal(path: Path) -> bool:
     return csv_header(path)[-1] == _CHECKSUM
+
+
+def embedding_cells(vectors: Tensor) -> Iterator[list[str]]:
+    """A journal's rows for a batch of embeddings."""
+    return ([base64.b64encode(vector.tobytes()).decode()] for vector in vectors.numpy().astype("<f4"))
+
+
+def output_folder(output: Path, wanted: str) -> Path:
+    if output.is_file() or output.suffix.lower() in (".csv", ".npy", ".npz", ".json", ".txt"):
+        raise RecipeError(f"output={output} should name {wanted}.")
+    return output
+
+
+def holds_embeddings(folder: Path) -> bool:
+    """Whether the folder has plain embeddings with their table of paths. Either file alone could be anyone's."""
+    vectors = folder / VECTORS
+    return csv_header(folder / TABLE) == ["path"] and any(map(Path.is_file, (vectors, journal_path(vectors))))
+
+
+def write_embeddings(
+    folder: Path, shape: tuple[int, int], blocks: Iterable[np.ndarray], columns: Mapping[str, Iterable[object]]
+) -> None:
+    """Write the vectors a block at a time, and the table that names their rows."""
+    with atomic_file(folder / VECTORS) as draft, draft.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        file.writelines(block.astype("<f4").tobytes() for block in blocks)
+        file.flush()
+        write_csv(folder / TABLE, list(columns), zip(*columns.values(), strict=True))

@@ -29,9 +29,8 @@ from lightning_recipes.engine.distributed.hardware import Hardware
 from lightning_recipes.engine.process import translate_errors
 from lightning_recipes.engine.run_folder.folder import RunFolder
 from lightning_recipes.engine.run_folder.logs import MetricsTable, outside_loggers, tensorboard_logger
-from lightning_recipes.engine.run_folder.result import Result, Run
+from lightning_recipes.engine.run_folder.result import Result, Run, doubts
 from lightning_recipes.engine.run_folder.summary import Summary
-from lightning_recipes.engine.run_folder.verdict import doubts
 from lightning_recipes.engine.trainer import build_trainer, fit_arguments, instantiate_section
 from lightning_recipes.networks.checkpoints import Description, read_checkpoint
 from lightning_recipes.networks.layers import freeze

@@ -13,7 +13,7 @@ from lightning_recipes import __version__
 from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.outputs import file_start
+from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import utf8_name
 from lightning_recipes.core.predictor import Predictor
 from lightning_recipes.engine.opened_model import OpenedModel
@@ -22,7 +22,7 @@ from lightning_recipes.exporting.metadata import metadata, run_record
 from lightning_recipes.exporting.tracing import checked_difference, examples, traced
 from lightning_recipes.int8.layers import is_stored
 from lightning_recipes.int8.predictor import with_integers
-from lightning_recipes.networks.checkpoints import CHECKSUM_KEY, checksum
+from lightning_recipes.networks.checkpoints import CHECKSUM_KEY, checksum, verify_safetensors
 from lightning_recipes.networks.layers import is_transformer
 from lightning_recipes.networks.onnx_files import PRODUCER, is_onnx, seal
 from lightning_recipes.schema.section import Section
@@ -41,16 +41,17 @@ class ExportOptions(Section):
 
 
 def is_export(path: Path) -> bool:
+    """Whether `export` wrote this file. One that another tool has saved again fails its checksum."""
     if is_onnx(path):
-        return PRODUCER.encode() in file_start(path)[:64]
-    try:
-        with utf8_name(path) as name, safetensors.safe_open(name, "pt") as file:
-            return {"format_version", "input"} <= (file.metadata() or {}).keys()
-    except safetensors.SafetensorError:
-        return False
+        content = path.read_bytes()
+        is_from_release_0_1 = seal(b"")[:8] not in content
+        return PRODUCER.encode() in content[:64] and (is_from_release_0_1 or content[-16:] == seal(content[:-16]))
+    verify_safetensors(path)
+    with utf8_name(path) as name, safetensors.safe_open(name, "pt") as file:
+        return {"format_version", "input"} <= (file.metadata() or {}).keys()
 
 
-def write_safetensors(opened: OpenedModel, target: Path, options: ExportOptions) -> None:
+def write_safetensors(opened: OpenedModel, outputs: Outputs, options: ExportOptions) -> None:
     if options.precision == "int8":
         raise RecipeError("precision=int8 needs an .onnx file. For the integer weights alone, use `protect`.")
     for key in sorted(options.model_fields_set - {"precision"}):
@@ -62,7 +63,7 @@ def write_safetensors(opened: OpenedModel, target: Path, options: ExportOptions)
         tensors = {key: _halved(key, tensor) for key, tensor in tensors.items()}
     described = metadata(predictor.spec, predictor.onnx_form(), **predictor.spec.model_dump(include={"mean", "std"}))
     content = safetensors.torch.save(tensors, described | {CHECKSUM_KEY: str(checksum(tensors))})
-    say(_written(target, content, opened, options))
+    say(_written(outputs, content, opened, options))
 
 
 def _halved(key: str, tensor: Tensor) -> Tensor:
@@ -72,7 +73,7 @@ def _halved(key: str, tensor: Tensor) -> Tensor:
     return half
 
 
-def write_onnx(opened: OpenedModel, target: Path, options: ExportOptions) -> None:
+def write_onnx(opened: OpenedModel, outputs: Outputs, options: ExportOptions) -> None:
     predictor, wanted = _predictor(opened), options.precision
     if is_stored(opened.network):
         if wanted in ("fp32", "fp16"):
@@ -108,7 +109,7 @@ def write_onnx(opened: OpenedModel, target: Path, options: ExportOptions) -> Non
     onnx.helper.set_model_props(model, metadata(predictor.spec, form, **described))
     model.producer_name, model.producer_version = PRODUCER, __version__
     content = model.SerializeToString()
-    written = _written(target, content + seal(content), opened, options)
+    written = _written(outputs, content + seal(content), opened, options)
     say(f"{written} onnxruntime's outputs are within {difference:.1e} of PyTorch's.")
 
 
@@ -122,8 +123,9 @@ def _calibration_images(opened: OpenedModel, options: ExportOptions) -> list[Ten
     raise RecipeError("precision=int8 calibrates on training images, and there are none. Name them with data.root=DIR.")
 
 
-def _written(target: Path, content: bytes, opened: OpenedModel, options: ExportOptions) -> str:
-    with atomic_file(target) as draft:
+def _written(outputs: Outputs, content: bytes, opened: OpenedModel, options: ExportOptions) -> str:
+    [target] = outputs.targets
+    with outputs.writing(), atomic_file(target) as draft:
         draft.write_bytes(content)
     size = f"{len(content) / 1e6:,.1f} MB"
     if options.precision in _TOLERANCES and not is_stored(opened.network):

@@ -7,7 +7,7 @@ from lightning_recipes.base.lazy import lazy_names
 if TYPE_CHECKING:
     from lightning_recipes.reid.data import ReidDataModule
     from lightning_recipes.reid.gallery.gallery import IdentityGallery
-    from lightning_recipes.reid.gallery.matching import Embedding, Match
+    from lightning_recipes.reid.gallery.search import Embedding, Match
     from lightning_recipes.reid.head.sharded import HeadOutput, ShardedHead
     from lightning_recipes.reid.metrics import RetrievalScores, VerificationScores, retrieval_scores
     from lightning_recipes.reid.module import ReidModule
@@ -29,10 +29,10 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__,
     {
-        "Embedding": "gallery.matching",
+        "Embedding": "gallery.search",
         "HeadOutput": "head.sharded",
         "IdentityGallery": "gallery.gallery",
-        "Match": "gallery.matching",
+        "Match": "gallery.search",
         "ReidDataModule": "data",
         "ReidModule": "module",
         "Reidentifier": "predictor",

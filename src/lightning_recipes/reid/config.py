@@ -147,6 +147,8 @@ class ReidentifierOptions(PredictOptions):
     """The share of strangers' images that may get an accepted match. It sets the column `accepted`."""
     calibration: PathText | None = None
     """A JSON file from `evaluate`, whose scores set the threshold in place of the run's validation scores."""
+    append: bool = False
+    """Add the images to the gallery that `output` names, and drop none of its own."""
 
 
 CONFIG = ReidConfig

@@ -10,18 +10,17 @@ from torch import Tensor, nn
 
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.paths import absolute
-from lightning_recipes.core.embeddings import embedding_cells, output_folder
 from lightning_recipes.core.predictor import OnnxForm, Predictor, as_list, path_of
-from lightning_recipes.core.writing import Journal, WriteJob
+from lightning_recipes.core.writing import Journal, WriteJob, embedding_cells, output_folder
 from lightning_recipes.data.images import ImageSource
 from lightning_recipes.data.listing import FileList
 from lightning_recipes.networks.probing import output_of
 from lightning_recipes.reid.config import ReidentifierOptions, ScoringConfig
 from lightning_recipes.reid.facts import ReidFacts, model_id_for
 from lightning_recipes.reid.gallery import writing
-from lightning_recipes.reid.gallery.entries import Entries, Vectors
 from lightning_recipes.reid.gallery.gallery import IdentityGallery, Images, embedded, search
-from lightning_recipes.reid.gallery.matching import Embedding, Match
+from lightning_recipes.reid.gallery.search import Embedding, Match
+from lightning_recipes.reid.gallery.storage import Entries, Vectors
 from lightning_recipes.reid.networks import embed
 from lightning_recipes.reid.verification.calibration import CALIBRATING, read_calibration
 from lightning_recipes.schema.section import checked
@@ -102,8 +101,10 @@ class Reidentifier(Predictor):
             for key in sorted({"top_k", "false_accept"} & options.model_fields_set):
                 raise RecipeError(f"{key} is for matches, so it needs gallery=DIR.")
             folder = output_folder(output, "a folder for embeddings.npy and paths.csv. For matches, add gallery=DIR")
-            writing.write_embeddings(self, files, folder, job)
+            writing.enrol(self, files, folder, job, options.append)
             return
+        if options.append:
+            raise RecipeError("append adds to the gallery that `output` names, so it takes no gallery=DIR.")
         if output.suffix.lower() != ".csv":
             output = output_folder(output, "a .csv file or a folder") / "matches.csv"
         if options.calibration:

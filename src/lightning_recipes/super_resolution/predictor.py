@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lightning_recipes.base.console import progress
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.outputs import note_written, prepare_outputs, was_written
+from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.core.predictor import OnnxForm, Predictor, as_list, path_of
@@ -106,7 +106,7 @@ class Upscaler(Predictor):
         job = job or WriteJob(overwrite=True)
         targets = _targets(files, output)
         _protect_inputs(files, targets, output)
-        prepare_outputs(targets, _is_upscaled, "an image that predict wrote", job.overwrite)
+        outputs = Outputs(targets, _is_upscaled, "an image from predict", job.overwrite)
         sizes = [_or_problem(upright_size, path) for path in files]
         total = sum(size[0] * size[1] for size in sizes if not isinstance(size, str))
         read = partial(_or_problem, partial(read_bitmap, pixel_range=self.spec.pixel_range))
@@ -116,9 +116,9 @@ class Upscaler(Predictor):
                     job.leave_out({path: bitmap})
                     continue
                 check_writable(bitmap.pixels, target)
-                self._upscaled(bitmap, path, bar.update).save(target)
-                if target.suffix.lower() == ".bmp":  # The format has no place for our name.
-                    note_written(target)
+                upscaled = self._upscaled(bitmap, path, bar.update)
+                with outputs.writing(target):
+                    upscaled.save(target)
         job.require_some(len(files) - len(job.problems))
 
 
@@ -130,8 +130,7 @@ def _or_problem(read: Callable[[Path], T], path: Path) -> T | str:
 
 
 def _is_upscaled(path: Path) -> bool:
-    software = with_image(lambda image: image.getexif().get(ExifTags.Base.Software), path)
-    return software == SOFTWARE or was_written(path)
+    return with_image(lambda image: image.getexif().get(ExifTags.Base.Software), path) == SOFTWARE
 
 
 def _targets(files: FileList, output: Path) -> list[Path]:

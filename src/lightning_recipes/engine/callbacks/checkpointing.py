@@ -14,7 +14,7 @@ import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint, Timer
 
 from lightning_recipes.base import internals, ranks
-from lightning_recipes.base.atomic import PARTIAL, atomic_file
+from lightning_recipes.base.atomic import PARTIAL, atomic_copy
 from lightning_recipes.base.errors import Interrupted, RecipeError, nearest
 from lightning_recipes.base.workers import STOP_SIGNALS
 from lightning_recipes.core import steps
@@ -80,8 +80,7 @@ class Checkpointer(pl.Callback):
 
     def _install(self, newest: Path, also: list[str]) -> None:
         for name in also:
-            with atomic_file(self.folder / name) as draft:
-                shutil.copyfile(newest, draft)
+            atomic_copy(newest, self.folder / name)
         newest.replace(self.folder / "last.ckpt")
         self._tidy()
 

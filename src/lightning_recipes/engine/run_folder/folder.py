@@ -1,30 +1,50 @@
 """A run's folder while a job writes to it."""
 
 import itertools
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
+import torch
+
 from lightning_recipes.base import ranks
-from lightning_recipes.base.atomic import locked
+from lightning_recipes.base.atomic import locked, remove_empty_dir
+from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.paths import absolute
-from lightning_recipes.core.task import resolve_monitor
+from lightning_recipes.core.data import TaskDataModule
+from lightning_recipes.core.task import Task, resolve_monitor
+from lightning_recipes.engine.opening import Model, Source
 from lightning_recipes.engine.run_folder.recovery import recover
 from lightning_recipes.engine.run_folder.result import Result, versions
-from lightning_recipes.networks.checkpoints import read_checkpoint
+from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY, read_checkpoint, read_torch_file, write_torch_file
 from lightning_recipes.schema.recipe import RecipeConfig
 
 
 def refuse_used_folder(path: Path) -> None:
     if path.is_file():
         raise RecipeError(f"run_dir={path} is a file.")
-    held = [name for name in ("config.yaml", "result.json", "metrics.csv", "checkpoints") if (path / name).exists()]
-    if held:
-        raise RecipeError(
-            f"run_dir={path} already holds a run ({held[0]}). Continue it with resume={path}, or choose another folder."
-        )
+    for name in ("config.yaml", "result.json", "metrics.csv", "checkpoints"):
+        if os.path.lexists(path / name):
+            raise RecipeError(
+                f"run_dir={path} already holds a run ({name}). Continue it with resume={path}, or choose another "
+                "folder."
+            )
+    for name in ("report.html", "summary.json", "pictures.json"):
+        if (path / name).exists():
+            raise RecipeError(f"run_dir={path} holds a {name}, which the run would replace. Choose another folder.")
+
+
+def _remove_links(run: Path) -> None:
+    """Someone else's run may have links where ours are written in place. Checkpoints that were moved are followed."""
+    for name in ("train.log", "tensorboard"):
+        if (run / name).is_symlink():
+            say(f"Note     Removed the link from {run / name} to {(run / name).readlink()}, so as not to write there.")
+            (run / name).unlink()
+    if (folder := run / "checkpoints").is_symlink() and not (folder / "last.ckpt").is_file():
+        raise RecipeError(f"{folder} is a link to {folder.readlink()}, which holds no last.ckpt. Remove the link.")
 
 
 def new_folder(parent: Path) -> Path:
@@ -78,6 +98,7 @@ class RunFolder:
             if not self.resuming:
                 self.held.enter_context(locked(path))
                 refuse_used_folder(path)
+            _remove_links(path)
             return path
 
         self.path = ranks.run_on_rank_zero(claim)
@@ -86,8 +107,7 @@ class RunFolder:
         except RecipeError:
             if not self.resuming:
                 with suppress(OSError):
-                    (self.path / ".lock").unlink()
-                    self.path.rmdir()
+                    remove_empty_dir(self.path)
             raise
 
     def write_result(
@@ -117,3 +137,18 @@ class RunFolder:
         )
         result.write(self.path / "result.json")
         return result
+
+
+def add_final_facts(task: Task, best: Path, data: TaskDataModule | None, device: torch.device) -> None:
+    """For one rank to call. A run that is killed before this gets them when it is resumed, without `data`."""
+    facts = task.facts_type.model_validate(read_checkpoint(best, verify=False).description.facts)
+    if not task.lacks_final_facts(facts):
+        return
+    with torch.random.fork_rng(devices=[]):
+        model = Model(Source(task.config, best))
+        data = data or task.data(model.spec, ["train", "val"] if task.config.trainer.validates else ["train"], facts)
+        module = task.module(model.network(facts), model.spec, facts, training=False)
+        facts = task.final_facts(module.to(device).eval(), data, facts)
+    content = read_torch_file(best, verify=False)
+    content[DESCRIPTION_KEY]["facts"] = facts.model_dump(mode="json")
+    write_torch_file(best, content)

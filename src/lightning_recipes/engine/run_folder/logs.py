@@ -13,9 +13,11 @@ from pytorch_lightning.loggers import Logger, MLFlowLogger, TensorBoardLogger, W
 from pytorch_lightning.utilities import rank_zero_only
 
 from lightning_recipes.base import ranks
+from lightning_recipes.base.atomic import atomic_copy, unused_name
 from lightning_recipes.base.errors import Interrupted, RecipeError, first_line
 from lightning_recipes.base.text import read_text, write_csv, write_text
 from lightning_recipes.config.overrides import flatten
+from lightning_recipes.engine.run_folder.result import read_metrics
 from lightning_recipes.engine.trainer import instantiate_section
 from lightning_recipes.schema.recipe import RecipeConfig
 
@@ -72,12 +74,9 @@ class MetricsTable(Logger):
     @rank_zero_only
     def rewrite(self, up_to: int) -> None:
         """Keep the rows up to a step, under the current columns. Later ones are about to be trained again."""
-        rows: list[dict[str, str]] = []
-        if self.path.exists():
-            whole_lines = self.path.read_text(encoding="utf-8").rpartition("\n")[0].splitlines()
-            reader = csv.DictReader(whole_lines)
-            rows = [row for row in reader if up_to and int(row["step"]) <= up_to]
-            self.columns = list(dict.fromkeys([*(reader.fieldnames or ()), *self.columns]))
+        table = read_metrics(self.path)
+        rows = [dict(zip(table.columns, row, strict=True)) for row in table.rows if up_to and int(row[0]) <= up_to]
+        self.columns = list(dict.fromkeys([*table.columns, *self.columns]))
         write_csv(self.path, self.columns, ([row.get(name) for name in self.columns] for row in rows))
 
 
@@ -95,6 +94,8 @@ def outside_loggers(config: RecipeConfig, folder: Path, held: ExitStack) -> list
 
     def open_runs() -> None:
         name = ""
+        if config.logger and record.is_file() and not known.keys() & config.logger.keys():
+            atomic_copy(record, unused_name(record.with_name(f"{record.name}.backup")))  # It may be anyone's.
         try:
             build()
             for name, logger in loggers.items():

@@ -1,11 +1,10 @@
 """Putting a run's folder in order before a resume, when some of its files are missing or damaged."""
 
 import math
-import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_recipes.base.atomic import atomic_file, clear_drafts
+from lightning_recipes.base.atomic import atomic_copy, clear_drafts, unused_name
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import Damaged, RecipeError
 from lightning_recipes.base.text import write_csv
@@ -82,7 +81,7 @@ def _restore_last(folder: Path) -> _Saved | None:
             f"{problem}\nContinuing from {other.path.name}, the newest sound checkpoint, at step "
             f"{other.description.step:,}.{_set_aside(last)}"
         )
-        _copy(other.path, last)
+        atomic_copy(other.path, last)
         return other._replace(path=last)
     if any(any(folder.glob(pattern)) for pattern in (last.name, *_OURS)):
         raise RecipeError(
@@ -116,7 +115,7 @@ def _restore_best(last: _Saved, monitor: str, direction: str | None) -> dict[str
             _opened(saved.path)
         except Damaged:
             continue
-        _copy(saved.path, best)
+        atomic_copy(saved.path, best)
         warn(
             f"{problem}\nIt is now a copy of {saved.path.name}, the best that is left, from step "
             f"{saved.description.step:,}."
@@ -142,11 +141,6 @@ def _set_aside(path: Path) -> str:
     if not path.exists():
         return ""
     try:
-        return f" It is kept as {path.replace(path.with_name(f'{path.name}.damaged')).name}."
+        return f" It is kept as {path.replace(unused_name(path.with_name(f'{path.name}.damaged'))).name}."
     except OSError as error:
         raise RecipeError(f"Cannot rename {path}: {error.strerror}.") from None
-
-
-def _copy(source: Path, target: Path) -> None:
-    with atomic_file(target) as draft:
-        shutil.copyfile(source, draft)

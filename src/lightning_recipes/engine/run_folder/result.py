@@ -3,6 +3,7 @@
 import csv
 import json
 import platform
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from html import escape
@@ -56,6 +57,17 @@ class Result(BaseModel):
             known = row[0] in self.start and not row[0].endswith("/count")
             row.append(f"from {format_score(self.start[row[0]])}" if known else "")
         return indent(text_table(rows), "  ")
+
+
+def doubts(result: Result, last: Mapping[str, float], direction: str) -> Iterator[str]:
+    """Warn of a run that ended below its start. `last` holds the scores of the final weights."""
+    start, end = result.start.get(result.monitor), last.get(result.monitor)
+    if start is not None and end is not None and (end < start if direction == "max" else end > start):
+        kept = " best.ckpt holds the starting weights." if result.best_step == 0 else ""
+        yield (
+            f"Training ended below its start: {result.monitor} went from {format_score(start)} to "
+            f"{format_score(end)}.{kept} Try a lower optimizer.lr, optimizer.layer_decay=0.7 or model.freeze."
+        )
 
 
 class MetricsFile(NamedTuple):

@@ -13,17 +13,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_recipes.base.cache import file_stamp
 from lightning_recipes.base.console import progress, warn
-from lightning_recipes.base.errors import RecipeError, nearest
+from lightning_recipes.base.errors import Damaged, RecipeError, format_truncated, nearest
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.core.predictor import as_list, path_of
 from lightning_recipes.data.images import ImageSource
 from lightning_recipes.data.listing import image_files, spread
 from lightning_recipes.reid.config import ReidentifierOptions
 from lightning_recipes.reid.gallery import storage
-from lightning_recipes.reid.gallery.entries import Entries, Vectors, stamp_of
 from lightning_recipes.reid.gallery.identities import gallery_images, identities_in_names, identities_of
-from lightning_recipes.reid.gallery.matching import SAME_IMAGE, Embedding, Match, find_matches, identity_sizes
+from lightning_recipes.reid.gallery.search import SAME_IMAGE, Embedding, Match, find_matches, identity_sizes
+from lightning_recipes.reid.gallery.storage import Entries, Saved, Vectors
 from lightning_recipes.schema.section import checked
 
 if TYPE_CHECKING:
@@ -46,22 +47,43 @@ class IdentityGallery:
 
     def __init__(self, model: Reidentifier) -> None:
         self.model = model
-        self._entries = Entries.empty(model.features)
         self._folder: Path | None = None
+        self._revision: object = None
+        self._hold(Entries.empty(model.features))
+
+    def _hold(self, entries: Entries) -> None:
+        self._held, self._count = entries, len(entries)
+        self._added: list[tuple[np.ndarray, str, str, str]] = []
+        self._known_paths: set[str] | None = None
+
+    @property
+    def _entries(self) -> Entries:
+        """All the entries. Those that `add` has collected join them only here, so that its cost stays constant."""
+        if self._added:
+            vectors, *columns = map(list, zip(*self._added, strict=True))
+            entries = self._held + Entries(Vectors.of(np.stack(vectors)), *columns)
+            latest = {path: at for at, path in enumerate(columns[0], len(self._held)) if path}
+            self._hold(entries.subset([at for at, path in enumerate(entries.paths) if latest.get(path, at) == at]))
+        return self._held
+
+    def _read(self, folder: Path) -> None:
+        saved = storage.read_gallery(folder)
+        self._hold(usable_entries(saved, folder, self.model))
+        self._folder, self._revision = folder, saved.revision
 
     @classmethod
     def open(cls, source: _PathLike, model: Reidentifier) -> IdentityGallery:
         """A saved gallery, whose vectors stay on disk; or a folder of images or a label file, which are embedded."""
         gallery, source = cls(model), absolute(source)
         if is_saved_gallery(source):
-            gallery._entries, gallery._folder = saved_entries(source, model), source
+            gallery._read(source)
         else:
             files, label_file = gallery_images(source)
             gallery.add(files, identities_of(files, label_file))
         return gallery
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return self._count
 
     @property
     def paths(self) -> list[Path | None]:
@@ -82,11 +104,14 @@ class IdentityGallery:
         paths = _paths(given)
         # A record may be older than its file, so it gets no stamp.
         files = (None if isinstance(image, Embedding) else path_of(image) for image in given)
-        stamps = [stamp_of(absolute(file)) if file else "" for file in files]
+        stamps = [file_stamp(absolute(file)) if file else "" for file in files]
         names = ["" if name is None else str(name) for name in each]
-        entries = self._entries + Entries(Vectors.of(embedded(self.model, given).numpy()), paths, names, stamps)
-        latest = {path: at for at, path in enumerate(paths, len(self)) if path}
-        self._entries = entries.subset([at for at, path in enumerate(entries.paths) if latest.get(path, at) == at])
+        self._added += zip(embedded(self.model, given).numpy(), paths, names, stamps, strict=True)
+        if self._known_paths is None:
+            self._known_paths = set(self._held.paths) - {""}
+        new = set(filter(None, paths)) - self._known_paths
+        self._known_paths |= new
+        self._count += len(new) + paths.count("")
 
     def remove(self, paths: _PathLike | Iterable[_PathLike] = (), *, identity: str | int | None = None) -> int:
         """Remove these files' entries, or all those of an identity. Returns how many went."""
@@ -97,7 +122,7 @@ class IdentityGallery:
         if name is not None and name not in held.identities:
             raise RecipeError(f"The gallery has no identity {name}.{nearest(name, set(held.identities))}")
         pairs = enumerate(zip(held.paths, held.identities, strict=True))
-        self._entries = held.subset([at for at, (path, own) in pairs if path not in gone and own != name])
+        self._hold(held.subset([at for at, (path, own) in pairs if path not in gone and own != name]))
         return len(held) - len(self)
 
     def threshold(self, false_accept: float) -> float:
@@ -109,12 +134,25 @@ class IdentityGallery:
         return search(self.model, self._entries, queries, top_k, false_accept)
 
     def save(self, folder: _PathLike | None = None, *, overwrite: bool = False) -> Path:
-        """Write it, by default where it was opened or last saved. Only a gallery is replaced, unless `overwrite`."""
+        """Write it, by default where it was opened or last saved. Only a gallery is replaced, unless `overwrite`.
+
+        It is refused, unless `overwrite`, if someone else has saved there since. Another gallery that would lose
+        entries is kept as a backup.
+        """
         if (target := self._folder if folder is None else absolute(folder)) is None:
             raise RecipeError("This gallery has not been saved before, so `save` needs a folder.")
-        storage.prepare_folder(target, overwrite)
-        storage.write_gallery(target, self._entries, self.model.model_id, from_python=True)
-        self._entries, self._folder = storage.read_gallery(target)[0], target
+        with storage.editing(target, self.model.features, overwrite) as earlier:
+            is_home = self._folder is not None and target.resolve() == self._folder.resolve()
+            is_current = is_home and earlier.revision == self._revision
+            if is_home and earlier.revision and not (is_current or overwrite):
+                raise RecipeError(
+                    f"The gallery in {target} has changed since this one was read, and saving would undo that. Open "
+                    "it again and repeat the change, save to another folder, or pass overwrite=True."
+                )
+            storage.write_gallery(
+                target, self._entries, self.model.model_id, earlier, lambda _: is_current, edited=True
+            )
+            self._read(target)
         return target
 
 
@@ -161,9 +199,15 @@ def is_saved_gallery(source: Path) -> bool:
     return source.is_dir() and storage.is_saved(source) and not any(image_files(source))
 
 
-def saved_entries(folder: Path, model: Reidentifier) -> Entries:
-    """Those of a saved gallery, unless another model made them."""
-    entries, maker = storage.read_gallery(folder)
+def usable_entries(saved: Saved, folder: Path, model: Reidentifier) -> Entries:
+    """Return a saved gallery's entries, unless some are damaged or another model made them."""
+    entries, maker = saved.entries, saved.model
+    if damaged := [entries.paths[at] or f"an image of {entries.identities[at]!r}" for at in saved.damaged_rows]:
+        raise Damaged(
+            f"The gallery in {folder} is damaged: the embeddings of {format_truncated(damaged, 3)} have changed "
+            "since it was saved. Restore it, or enrol those images again with "
+            f"`predict input=DIR output={folder} append=true`."
+        )
     other = maker.contrast(model.model_id) if maker and maker != model.model_id else None
     if maker is None and (entries.vectors.width != model.features or not _could_be_own(entries, model, folder)):
         other = "another model"

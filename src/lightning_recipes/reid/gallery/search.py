@@ -1,14 +1,113 @@
-"""Exact search by cosine, in one pass over the gallery."""
+"""Exact search by cosine in one pass over a gallery, and the matches that a user gets."""
 
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_recipes.reid.gallery.entries import BLOCK, Vectors
+from lightning_recipes.base.cache import file_stamp
+from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.precision import full_precision
+from lightning_recipes.reid.config import ScoringConfig
+from lightning_recipes.reid.gallery.storage import BLOCK, Entries, Vectors
 from lightning_recipes.reid.lanes import in_lanes, product
+from lightning_recipes.reid.retrieval import chunks
+
+SAME_IMAGE = 0.98
+"""A cosine that two embeddings of one image exceed, also where one is from the model's int8 export."""
 
 _QUERIES = 1024
 _GROUP = 16
+
+
+@dataclass(frozen=True)
+class Embedding:
+    path: Path | None
+    """None for an image that was given in memory."""
+    vector: np.ndarray
+    """float32 of length 1, so that a dot product is a cosine."""
+
+
+@dataclass(frozen=True)
+class Match:
+    position: int
+    """In the gallery."""
+    path: Path | None
+    score: float
+    """The cosine similarity; with re-ranking, 1 − the re-ranked distance."""
+    identity: str | None = None
+    accepted: bool | None = None
+    """Whether the cosine reaches the threshold for `false_accept`. None where no rate was given."""
+
+
+def identity_sizes(identities: Sequence[str]) -> np.ndarray:
+    """How many images each identity has. An image with none may show anyone, so it counts as one of its own."""
+    counts = Counter(identities)
+    unknown = counts.pop("", 0)
+    return np.concatenate([np.fromiter(counts.values(), np.int64), np.ones(unknown, np.int64)])
+
+
+def find_matches(
+    queries: Tensor, paths: Sequence[str], gallery: Entries, top_k: int, threshold: float | None, scoring: ScoringConfig
+) -> Iterator[list[Match]]:
+    """Each query's matches, best first, but for its own file. `paths` are the queries'."""
+    with full_precision(queries.device):
+        scores, positions = nearest_rows(queries, gallery.vectors, top_k + 1)
+        if not (scores < 1.1).all():
+            raise RecipeError("Some cosines are out of range: the model has diverged, or the gallery is damaged.")
+        found = zip(paths, scores.numpy(), positions.numpy(), strict=True)
+        own = np.array([_own_position(gallery, *each) for each in found], np.int64)
+        cosines = scores
+        if scoring.rerank and len(queries):
+            scores, positions, cosines = _reranked(queries, own, gallery, positions.shape[1], scoring)
+    for itself, *row in zip(own, positions, scores, cosines, strict=True):
+        yield [
+            Match(
+                at,
+                Path(path) if (path := gallery.paths[at]) else None,
+                score,
+                gallery.identities[at] or None,
+                None if threshold is None else cosine >= threshold,
+            )
+            for at, score, cosine in zip(*(each.tolist() for each in row), strict=True)
+            if at != itself
+        ][:top_k]
+
+
+def _own_position(gallery: Entries, path: str, cosines: np.ndarray, positions: np.ndarray) -> int:
+    """Where the query's own file is in the gallery, or -1. Following the links of every path would take too long."""
+    for cosine, at in zip(cosines, positions, strict=True) if path else ():
+        other = gallery.paths[at]
+        if cosine > SAME_IMAGE:
+            if other and _real(other) == _real(path):
+                return at
+        # A new photo may have taken its name.
+        elif other == path and gallery.stamps[at] in ("", file_stamp(Path(path))):
+            return at
+    return -1
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(Path(path).expanduser())
+
+
+def _reranked(queries: Tensor, own: np.ndarray, gallery: Entries, count: int, scoring: ScoringConfig) -> list[Tensor]:
+    """The best scores, their positions and their cosines. It takes the whole gallery into memory."""
+    from lightning_recipes.reid.metrics import reranked_similarity
+
+    features, rows = torch.from_numpy(np.concatenate([gallery.vectors[:], queries.numpy()[own < 0]])), own.copy()
+    rows[own < 0] = np.arange(len(gallery), len(features))
+    similarity, parts = reranked_similarity(features, rows, np.arange(len(gallery)), scoring), []
+    for span in chunks(len(rows), len(gallery)):
+        scores, positions = similarity(span).topk(count)
+        parts.append((scores, positions, (queries[span] @ features.T).gather(1, positions)))
+    return [torch.cat(each) for each in zip(*parts, strict=True)]
 
 
 def nearest_rows(queries: Tensor, gallery: Vectors, count: int) -> tuple[Tensor, Tensor]:

@@ -1,36 +1,137 @@
-"""A gallery's folder: `embeddings.npy`, `paths.csv` and `gallery.json`.
+"""What a gallery holds, and its folder: `embeddings.npy`, `paths.csv` and `gallery.json`.
 
 The three must change together. A save completes them in a hidden folder, which appears by one rename, and then moves
 them up. A reader takes each file from that folder while it is still there, so it never finds old and new ones mixed.
 """
 
+import base64
 import csv
 import json
 import os
-import shutil
 import sys
 import zlib
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from lightning_recipes.base.atomic import atomic_dir, atomic_file
+from lightning_recipes.base.atomic import atomic_copy, atomic_dir, locked, remove_empty_dir, unlinked, unused_name
+from lightning_recipes.base.cache import file_stamp
+from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import Damaged, RecipeError, first_line, refuse_newer
-from lightning_recipes.base.outputs import csv_header, prepare_outputs
-from lightning_recipes.base.text import to_json, unescaped, write_csv, write_text
-from lightning_recipes.core.writing import journal_path
+from lightning_recipes.base.outputs import csv_header, file_start, prepare_outputs
+from lightning_recipes.base.text import to_json, unescaped, write_text
+from lightning_recipes.core.writing import TABLE, VECTORS, holds_embeddings, write_embeddings
 from lightning_recipes.data.listing import spread
-from lightning_recipes.reid.gallery.entries import Entries, Vectors
 from lightning_recipes.reid.verification.model_id import ModelId
 
 FORMAT_VERSION = 1
-VECTORS, TABLE, MANIFEST = _NAMES = "embeddings.npy", "paths.csv", "gallery.json"
+MANIFEST = "gallery.json"
+BLOCK = 2048
+"""Rows that are read at a time."""
 
+_NAMES = VECTORS, TABLE, MANIFEST
 _COLUMNS = ["path", "identity", "stamp"]
 _NEXT = ".gallery.next"
-_CHECKED_ROWS = 64
+_SAMPLED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """Chosen rows of several tables, read as one table. They stay where they are, such as in a mapped file."""
+
+    tables: tuple[Any, ...]
+    """Each has a `shape`, and gives rows for an array of positions."""
+    rows: np.ndarray
+    """Positions in the tables, laid end to end."""
+
+    @classmethod
+    def of(cls, table: Any) -> "Vectors":
+        return cls((table,), np.arange(table.shape[0]))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def width(self) -> int:
+        return self.tables[0].shape[1]
+
+    def __getitem__(self, positions: Any) -> np.ndarray:
+        """A float32 copy of these rows."""
+        rows, starts = self.rows[positions], self._starts()
+        owners = starts.searchsorted(rows, "right") - 1
+        if len(used := np.unique(owners)) == 1:
+            return np.asarray(self.tables[used[0]][rows - starts[used[0]]], np.float32)
+        found = np.empty((len(rows), self.width), np.float32)
+        for owner in used:
+            found[owners == owner] = self.tables[owner][rows[owners == owner] - starts[owner]]
+        return found
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        return (self[start : start + BLOCK] for start in range(0, len(self), BLOCK))
+
+    def subset(self, positions: np.ndarray) -> "Vectors":
+        return Vectors(self.tables, self.rows[positions])
+
+    def __add__(self, other: "Vectors") -> "Vectors":
+        tables = self.tables + other.tables
+        if all(type(table) is np.ndarray for table in tables[-2:]):  # Many small tables would slow the search.
+            tables = (*tables[:-2], np.concatenate(tables[-2:]))
+        return Vectors(tables, np.concatenate([self.rows, other.rows + self._starts()[-1]]))
+
+    def _starts(self) -> np.ndarray:
+        return np.cumsum([0, *(table.shape[0] for table in self.tables)])
+
+
+@dataclass(frozen=True)
+class Entries:
+    """A value in each field for every image. Text that is not known is empty."""
+
+    vectors: Vectors
+    paths: list[str]
+    identities: list[str]
+    stamps: list[str]
+    """The `file_stamp` of each image's file, by which a later run knows that it is the same."""
+
+    @classmethod
+    def empty(cls, width: int) -> "Entries":
+        return cls(Vectors.of(np.empty((0, width), np.float32)), [], [], [])
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @property
+    def columns(self) -> tuple[list[str], list[str], list[str]]:
+        return self.paths, self.identities, self.stamps
+
+    def subset(self, positions: Sequence[int]) -> "Entries":
+        vectors = self.vectors.subset(np.array(positions, np.int64))
+        return Entries(vectors, *([column[at] for at in positions] for column in self.columns))
+
+    def __add__(self, other: "Entries") -> "Entries":
+        joined = (ours + theirs for ours, theirs in zip(self.columns, other.columns, strict=True))
+        return Entries(self.vectors + other.vectors, *joined)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A gallery as it was read from its folder."""
+
+    entries: Entries
+    model: ModelId | None = None
+    """The one that made it. Release 0.1 did not record that."""
+    edited: bool = False
+    """Whether someone has changed what `predict` wrote: from Python, or by hand in the column of identities."""
+    damaged_rows: list[int] = field(default_factory=list)
+    revision: object = None
+    """Differs between any two galleries that differ."""
+    error: RecipeError | None = None
+    """Why the folder's files cannot be read, in which case there are no entries."""
 
 
 class _Manifest(BaseModel):
@@ -40,28 +141,44 @@ class _Manifest(BaseModel):
     crc32: int
     identities_crc32: int | None = None
     from_python: bool = False
+    paths_crc32: int | None = None
+    row_sums: str | None = None
 
 
-def _checksum(entries: Entries) -> int:
-    """Shows that the files belong together, without reading every vector. The identities may be edited."""
-    some = entries.vectors[np.array(spread(len(entries), _CHECKED_ROWS), np.int64)]
-    return zlib.crc32(os.fsencode("\0".join(entries.paths)), zlib.crc32(some.astype("<f4").tobytes()))
+def _text_checksum(column: list[str], start: int = 0) -> int:
+    return zlib.crc32(os.fsencode("\0".join(column)), start)
 
 
-def _identities_checksum(entries: Entries) -> int:
-    return zlib.crc32(os.fsencode("\0".join(entries.identities)))
+def _sampled_checksum(entries: Entries) -> int:
+    """The checksum of release 0.2, which covers the paths and a few rows."""
+    rows = entries.vectors[np.array(spread(len(entries), _SAMPLED_ROWS), np.int64)]
+    return _text_checksum(entries.paths, zlib.crc32(rows.astype("<f4").tobytes()))
 
 
-def was_edited(folder: Path, entries: Entries) -> bool:
-    """Whether someone has changed what `predict` wrote: from Python, or by hand in the column of identities."""
-    if not (path := _files(folder)[2]).is_file():
-        return False
-    manifest = _Manifest.model_validate_json(path.read_bytes())
-    return manifest.from_python or manifest.identities_crc32 not in (None, _identities_checksum(entries))
+def _row_sums(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    """Each row's bits, summed as integers. Any flipped bit changes that, and it is five times as fast as a CRC."""
+    sums = (np.asarray(block, "<f4").view("<u4").sum(1, dtype=np.uint32) for block in blocks)
+    return np.concatenate([np.empty(0, np.uint32), *sums]).astype("<u4")
+
+
+def damaged_rows(vectors: np.ndarray, row_sums: str | None) -> list[int]:
+    """Check every row against its sum. Releases 0.1 and 0.2 saved none, so their rows must have length 1."""
+    if row_sums is not None:
+        return np.flatnonzero(_row_sums([vectors]) != np.frombuffer(base64.b64decode(row_sums), "<u4")).tolist()
+    with np.errstate(all="ignore"):
+        return np.flatnonzero(~(abs(np.einsum("ij,ij->i", vectors, vectors) - 1) < 0.021)).tolist()
+
+
+def _is_manifest(path: Path) -> bool:
+    with suppress(OSError):
+        return path.is_file() and b'"kind":"gallery"' in file_start(path).replace(b" ", b"")
+    return False
 
 
 def _files(folder: Path) -> list[Path]:
-    return [moving if (moving := folder / _NEXT / name).is_file() else folder / name for name in _NAMES]
+    """The manifest is moved up last, so without it the hidden folder holds no save."""
+    is_moving = not (folder / _NEXT).is_symlink() and _is_manifest(folder / _NEXT / MANIFEST)
+    return [new if is_moving and (new := folder / _NEXT / name).is_file() else folder / name for name in _NAMES]
 
 
 def is_saved(folder: Path) -> bool:
@@ -69,14 +186,20 @@ def is_saved(folder: Path) -> bool:
     return vectors.is_file() or manifest.is_file()
 
 
-def read_gallery(folder: Path) -> tuple[Entries, ModelId | None]:
-    """The entries, with their vectors mapped, and the model that made them. Release 0.1 did not record that."""
+def read_gallery(folder: Path) -> Saved:
+    """Map the vectors and check every row. If another job saves meanwhile, the new gallery is read."""
+
+    def state() -> dict[Path, str]:
+        return {path: file_stamp(path) for path in _files(folder)}
+
     while True:
-        before = _state(folder)
+        before = state()
         try:
-            return _read(folder, *_files(folder))
-        except (OSError, ValueError, KeyError, TypeError, EOFError, csv.Error) as error:
-            if _state(folder) == before:  # Otherwise another job has saved meanwhile.
+            saved = _read(folder, *before)
+            if state() == before:
+                return saved
+        except (OSError, ValueError, KeyError, TypeError, EOFError, csv.Error, SyntaxError, TokenError) as error:
+            if state() == before:
                 problem = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else first_line(error)
                 raise Damaged(
                     f"The gallery in {folder} is incomplete or damaged ({problem.rstrip('.')}). Restore it, or make "
@@ -84,13 +207,7 @@ def read_gallery(folder: Path) -> tuple[Entries, ModelId | None]:
                 ) from None
 
 
-def _state(folder: Path) -> object:
-    with suppress(OSError):
-        return [(path, path.is_file() and path.stat().st_ino) for path in _files(folder)]
-    return object()
-
-
-def _read(folder: Path, vectors: Path, table: Path, manifest: Path) -> tuple[Entries, ModelId | None]:
+def _read(folder: Path, vectors: Path, table: Path, manifest: Path) -> Saved:
     described = None
     if manifest.is_file():
         content = json.loads(manifest.read_bytes())
@@ -100,9 +217,17 @@ def _read(folder: Path, vectors: Path, table: Path, manifest: Path) -> tuple[Ent
     if mapped.ndim != 2 or mapped.dtype.kind != "f" or len(mapped) != len(columns[0]):
         raise ValueError(f"{TABLE} has {len(columns[0]):,} rows, and {VECTORS} is {mapped.dtype} {list(mapped.shape)}")
     entries = Entries(Vectors.of(mapped), *columns)
-    if described and described.crc32 != _checksum(entries):
+    damaged, names = damaged_rows(mapped, described and described.row_sums), _text_checksum(entries.identities)
+    if described is None:
+        return Saved(entries, damaged_rows=damaged, revision=file_stamp(vectors))
+    if described.paths_crc32 is None:
+        is_whole = described.crc32 == _sampled_checksum(entries)
+    else:
+        is_whole = described.paths_crc32 == _text_checksum(entries.paths)
+    if not is_whole:
         raise ValueError(f"the paths in {TABLE}, their order or {VECTORS} have changed since it was saved")
-    return entries, described.model if described else None
+    edited = described.from_python or described.identities_crc32 not in (None, names)
+    return Saved(entries, described.model, edited, damaged, (names, described.crc32, described.row_sums))
 
 
 def _read_table(path: Path) -> list[list[str]]:
@@ -120,35 +245,72 @@ def _read_table(path: Path) -> list[list[str]]:
     return [paths, identities, stamps]
 
 
-def prepare_folder(folder: Path, overwrite: bool) -> None:
-    """Finish a save that was killed, and refuse to replace files that are no gallery's."""
-    _move_up(folder)
-    vectors, table, manifest = files = _files(folder)
+@contextmanager
+def editing(folder: Path, width: int, overwrite: bool) -> Iterator[Saved]:
+    """Lock the folder, finish a save that was killed, and yield what it holds. Files of no gallery are refused."""
 
     def is_own(path: Path) -> bool:
-        """The vectors or the table alone could be anyone's."""
-        if path == manifest:
-            return isinstance(content := json.loads(path.read_bytes()), dict) and content.get("kind") == "gallery"
-        return csv_header(table) in (_COLUMNS[:1], _COLUMNS) and (vectors.is_file() or journal_path(vectors).is_file())
+        # A damaged gallery counts, since it is kept as a backup.
+        return (
+            _is_manifest(folder / MANIFEST)
+            or csv_header(folder / TABLE) == _COLUMNS
+            or (path.name != MANIFEST and holds_embeddings(folder))
+        )
 
-    prepare_outputs(files, is_own, "part of earlier embeddings", overwrite)
+    with locked(folder, "gallery"):
+        _move_up(folder)
+        prepare_outputs(files := _files(folder), is_own, "part of earlier embeddings", overwrite)
+        saved = Saved(Entries.empty(width))
+        try:
+            saved = read_gallery(folder) if any(path.is_file() and path.stat().st_size for path in files) else saved
+        except RecipeError as error:
+            if not (isinstance(error, Damaged) or overwrite):
+                raise
+            saved = Saved(saved.entries, error=error)
+        yield saved
 
 
-def write_gallery(folder: Path, entries: Entries, model: ModelId, *, from_python: bool = False) -> None:
-    """Call `prepare_folder` first. The vectors may be mapped from the very file that this replaces."""
+def write_gallery(
+    folder: Path, entries: Entries, model: ModelId, earlier: Saved, may_change: Callable[[str], bool], edited: bool
+) -> None:
+    """Replace `earlier`, inside `editing`. The vectors may be mapped from the very file that this replaces.
+
+    The earlier gallery is kept as a backup if it is damaged, or if it loses an entry whose path fails `may_change`.
+    """
+    sums = _row_sums(entries.vectors.blocks())
+    manifest = _Manifest(
+        model=model,
+        crc32=_sampled_checksum(entries),
+        identities_crc32=_text_checksum(entries.identities),
+        from_python=edited,
+        paths_crc32=_text_checksum(entries.paths),
+        row_sums=base64.b64encode(sums.tobytes()).decode(),
+    )
+    guarded = earlier.entries.subset([at for at, path in enumerate(earlier.entries.paths) if not may_change(path)])
+    lost = set(zip(guarded.paths, guarded.identities, _row_sums(guarded.vectors.blocks()).tolist(), strict=True))
+    lost.difference_update(zip(entries.paths, entries.identities, sums.tolist(), strict=True) if lost else ())
     try:
         with atomic_dir(folder / _NEXT) as draft:
-            with atomic_file(draft / VECTORS) as path, path.open("wb") as file:
-                shape = len(entries), entries.vectors.width
-                np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
-                file.writelines(block.astype("<f4").tobytes() for block in entries.vectors.blocks())
-            write_csv(draft / TABLE, _COLUMNS, zip(*entries.columns, strict=True))
-            whole, names = _checksum(entries), _identities_checksum(entries)
-            manifest = _Manifest(model=model, from_python=from_python, crc32=whole, identities_crc32=names)
+            columns = dict(zip(_COLUMNS, entries.columns, strict=True))
+            write_embeddings(draft, (len(entries), entries.vectors.width), entries.vectors.blocks(), columns)
             write_text(draft / MANIFEST, to_json(manifest, indent=2) + "\n")
+            if earlier.error or earlier.damaged_rows:
+                warn(f"The earlier gallery was damaged. It is kept in {_back_up(folder)}")
+            elif lost:
+                warn(
+                    f"{len(lost):,} earlier image(s) are replaced or dropped. To keep a gallery's images, use "
+                    f"append=true or `IdentityGallery.open`. The earlier gallery is kept in {_back_up(folder)}"
+                )
     except OSError as error:
-        raise RecipeError(f"Cannot write to {folder}: {error.strerror or 'another job is saving there'}.") from None
+        raise RecipeError(f"Cannot write to {folder}: {error.strerror}.") from None
     _move_up(folder)
+
+
+def _back_up(folder: Path) -> Path:
+    with atomic_dir(backup := unused_name(folder / "backup")) as draft:
+        for path in filter(Path.is_file, _files(folder)):
+            atomic_copy(path, draft / path.name)
+    return backup
 
 
 def _move_up(folder: Path) -> None:
@@ -156,7 +318,7 @@ def _move_up(folder: Path) -> None:
         for path in _files(folder):
             if path.parent != folder:
                 path.replace(folder / path.name)
+        if (hidden := unlinked(folder / _NEXT)).exists():
+            remove_empty_dir(hidden)
     except OSError as error:
-        raise RecipeError(f"Cannot write to {folder}: {error.strerror}.") from None
-    shutil.rmtree(folder / _NEXT, ignore_errors=True)
-    (folder / f".{_NEXT}.lock").unlink(missing_ok=True)
+        raise RecipeError(f"Cannot write to {folder}: {error.strerror} ({error.filename}).") from None
