@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pytorch_lightning as pl
 import torch
+from lightning_utilities.core.overrides import is_overridden
 from pytorch_lightning.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.nn import functional
@@ -31,10 +32,9 @@ from lightning_recipes.classification.multi_label import metrics as tag_metrics
 from lightning_recipes.classification.networks import all_logits, build_classifier, logits_and_features
 from lightning_recipes.classification.probe import ProbeStart
 from lightning_recipes.classification.teacher import Teacher
-from lightning_recipes.core.averaging import AveragingModule
 from lightning_recipes.core.data import TaskDataModule
+from lightning_recipes.core.module import TaskModule
 from lightning_recipes.core.optimization import Loss, parse_loss
-from lightning_recipes.core.overriding import is_ours
 from lightning_recipes.core.scoring import Records
 from lightning_recipes.data.samples import images_and_labels
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY
@@ -43,7 +43,7 @@ from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 
 
-class ClassificationModule(AveragingModule):
+class ClassificationModule(TaskModule):
     """Trains any image classifier with cross-entropy, or with binary cross-entropy where images have tags.
 
     A batch is a `ClassificationDataModule`'s, or a pair of images and labels. Integer images are normalised
@@ -113,10 +113,7 @@ class ClassificationModule(AveragingModule):
 
     def forward(self, images: Tensor) -> Tensor:
         """The logits of the weights that are being trained."""
-        return self._outputs(images)[0]
-
-    def _outputs(self, images: Tensor) -> list[Tensor]:
-        return all_logits(self.network(self.normalized(images)))
+        return all_logits(self.network(self.normalized(images)))[0]
 
     def features(self, images: Tensor) -> Tensor:
         """What the last linear layer takes, in eval mode and in float32."""
@@ -143,8 +140,9 @@ class ClassificationModule(AveragingModule):
         images, labels = self._images_and_labels(batch)
         images = self.normalized(images)
         images, share = mix(images, self.augment_config) if self._mixes() else Mixed(images, 1.0)
-        # `forward` drops auxiliary outputs, so it is called only where it is the user's.
-        logits, *auxiliary = self._outputs(images) if is_ours(self.forward) else all_logits(self(images))
+        # Our `forward` is the network without its auxiliary outputs, which training needs.
+        model = self if is_overridden("forward", self, ClassificationModule) else self.network
+        logits, *auxiliary = all_logits(model(images))
         values = {"loss": self._criterion(logits, labels, share)}
         if self.teacher:
             # Mixing and normalising commute, so this gives the mixed pixels.

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -24,7 +25,6 @@ from lightning_recipes.classification.confidence.references import References
 from lightning_recipes.classification.config import ClassifierOptions
 from lightning_recipes.classification.imagenet import english_names
 from lightning_recipes.classification.networks import all_logits, logits_and_features
-from lightning_recipes.core.overriding import is_ours
 from lightning_recipes.core.predictor import Batches, OnnxForm, Predictor, all_read, as_list, path_of
 from lightning_recipes.core.writing import (
     TABLE,
@@ -84,7 +84,9 @@ class Classifier(Predictor):
     def logits_and_embeddings(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """What `forward` gives, and the rows of `embed`, from one pass."""
         logits, features = logits_and_features(self.network, self.normalize(images))
-        return logits if is_ours(self.forward) else self(images), functional.normalize(features.float())
+        if is_overridden("forward", self, Classifier):
+            logits = self(images)
+        return logits, functional.normalize(features.float())
 
     def _embeddings(self, images: Tensor) -> Tensor:
         return self.logits_and_embeddings(images)[1]
@@ -140,7 +142,7 @@ class Classifier(Predictor):
             logits, embeddings = self.logits_and_embeddings(pixels)
             return torch.cat([logits, distances(embeddings)[:, None]], 1)
 
-        if is_ours(self.outputs):
+        if not is_overridden("outputs", self, Predictor):
             yield from self._batches(images, size, run)
             return
         first, second = tee(images)

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities.core.overrides import is_overridden
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import default_collate
@@ -21,7 +22,6 @@ from torch.utils.data import default_collate
 from lightning_recipes.base.console import progress, say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import full_precision
-from lightning_recipes.core.overriding import is_ours
 from lightning_recipes.core.writing import Journal, WriteJob, journal_for
 from lightning_recipes.data.images import ImageSource, for_scoring, read_input
 from lightning_recipes.data.listing import FileList
@@ -101,7 +101,7 @@ class Predictor(nn.Module, ABC):
 
     def _output_batches(self, images: Iterable[ImageSource], size: int) -> Batches:
         """What `outputs` gives, also where a subclass has its own."""
-        if is_ours(self.outputs):
+        if not is_overridden("outputs", self, Predictor):
             yield from self._batches(images, size)
             return
         # It is given a batch at a time, with which workers could do nothing.

@@ -211,3 +211,21 @@ def _scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:
 
 def direction_of(metric: Metric) -> str | None:
     return {True: "max", False: "min", None: None}[metric.higher_is_better]
+
+
+def records_of_average(records: Records) -> Records:
+    """Returns the records with each `NAME_ema` in the place of `NAME`."""
+    return records | {key.removesuffix("_ema"): values for key, values in records.items() if key.endswith("_ema")}
+
+
+def better_variant(scores: dict[str, dict[str, float]], monitor: str, directions: Mapping[str, Any]) -> str:
+    """The variant that the monitor names, or else the one that scores better. A tie goes to the average."""
+    if (named := monitor.rpartition("_")[2]) in scores:
+        return named
+    metric = monitor.rpartition("/")[2]
+    # With named sets, `val/METRIC` means the first set's.
+    name = next((n for n in (monitor, *scores["raw"]) if n in scores["raw"] and n.endswith(f"/{metric}")), None)
+    if name is None:
+        raise RecipeError(f"monitor={monitor} is not among the scores: {', '.join(scores['raw'])}.")
+    gain = scores["raw"][name] - scores["ema"][name]
+    return "raw" if (gain < 0 if directions.get(metric) == "min" else gain > 0) else "ema"

@@ -15,7 +15,7 @@ from lightning_recipes.base import ranks
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import full_precision
-from lightning_recipes.core.averaging import AveragingModule
+from lightning_recipes.core.module import TaskModule
 from lightning_recipes.core.optimization import Loss, parse_loss
 from lightning_recipes.core.scoring import Records, compute_on_full_set
 from lightning_recipes.schema.optimizer import EmaConfig
@@ -38,7 +38,7 @@ from lightning_recipes.super_resolution.tiling import Forward, Tiling
 _CROPS, _CROP_SIDE = 4, 96
 
 
-class SuperResolutionModule(AveragingModule):
+class SuperResolutionModule(TaskModule):
     """Trains an upscaler with the L1 loss, which it reports in 8-bit grey levels, and scores it beside bicubic.
 
     A batch is a `SuperResolutionDataModule`'s, or a pair of inputs and targets: integers, or floats in [0, 1].
