@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from lightning_recipes import Result, report
-from lightning_recipes.commands.sweep_table import close_sweep
+from lightning_recipes.commands.sweep_table import close_sweep, sweep_outputs
 from lightning_recipes.config.writing import as_yaml
 
 
@@ -25,7 +25,7 @@ def write_job(number, keys, score, monitor="val/top1", direction="max", config=N
 
 
 def closing_tables(capsys):
-    close_sweep(Path("sweep").absolute(), "now", with_page=False)
+    close_sweep(folder := Path("sweep").absolute(), sweep_outputs(folder), "now", with_page=False)
     tables = capsys.readouterr().out.partition("\nSweep folder")[0].strip().split("\n\n")
     return [[line.split() for line in table.splitlines()[1:]] for table in tables]
 

@@ -50,7 +50,7 @@ def close_sweep(folder: Path, outputs: Outputs, start: str, with_page: bool) -> 
 def read_job(file: Path) -> dict[str, Any]:
     """The content of a job's file. It is empty for any other file of that name."""
     with suppress(OSError, ValueError, TypeError):
-        return job if "identity" in (job := dict(json.loads(file.read_bytes()))) else {}
+        return job if "overrides" in (job := dict(json.loads(file.read_bytes()))) else {}
     return {}
 
 
