@@ -70,9 +70,12 @@ class ClassificationModule(TaskModule):
     task_name: ClassVar[str] = "classification"
     main_score, directions = "top1", DIRECTIONS
     calibration: Calibration | None = None
-    """Of the weights as they were last validated. Checkpoints hold it, and a training step clears it."""
+    """The calibration of the weights as they were last validated.
+
+    Checkpoints hold it, and a training step clears it.
+    """
     trained_rows = 0
-    """How many of the first classes a run's start knows already. `head.probe` fits only the others."""
+    """The number of classes, from the first, that a run's start knows already. `head.probe` fits only the others."""
 
     def __init__(
         self,
@@ -107,16 +110,19 @@ class ClassificationModule(TaskModule):
         for layer in self._frozen_layers():
             layer.requires_grad_(False)
         self._try_crop_sizes()
+        if self.augment_config.start_scale:
+            # A graph for each of the few crop sizes. Otherwise the kernels would depend on where the run was resumed.
+            self.compile_options = {"dynamic": False}
         self.keep_average(ema, monitor)
         self._calibrations: dict[str, Calibration | None] = {}
         self._saved_classes: Sequence[str] = ()
 
     def forward(self, images: Tensor) -> Tensor:
-        """The logits of the weights that are being trained."""
+        """Returns the logits of the weights that are being trained."""
         return all_logits(self.network(self.normalized(images)))[0]
 
     def features(self, images: Tensor) -> Tensor:
-        """What the last linear layer takes, in eval mode and in float32."""
+        """Returns what the last linear layer takes, in eval mode and in float32."""
         with evaluating(self.network), full_precision(self.device), torch.compiler.set_stance("force_eager"):
             return logits_and_features(self.network, self.normalized(images))[1]
 
@@ -228,13 +234,17 @@ class ClassificationModule(TaskModule):
         return metrics.scores(self.own_metrics, records)
 
     def summarize_sets(self, sets: dict[str, Records]) -> dict[str, float]:
+        """Scores the sets, and keeps the calibration of the weights that won."""
         scores = super().summarize_sets(sets)
         self.calibration = self._calibrations.get(str(self.weights_variant), self.calibration)
         self._calibrations = {}
         return scores
 
     def summarize_variant(self, sets: dict[str, Records], variant: str) -> dict[str, float]:
-        """In training, the calibration is first fitted to the first set, unless that is a test set."""
+        """Scores one set of weights.
+
+        In training, it first fits their calibration to the first set, unless that is a test set.
+        """
         trainer = internals.trainer_of(self)
         if sets and self.calibrate and self.monitor and trainer and trainer.state.fn == "fit":
             data = getattr(trainer, "datamodule", None)
@@ -295,7 +305,7 @@ class ClassificationModule(TaskModule):
 
 
 def _data_classes(trainer: pl.Trainer) -> Sequence[str]:
-    """The `classes` of the DataModule, or of a loader's data set, which may lie inside a `Subset`."""
+    """Returns the `classes` of the DataModule, or of a loader's data set, which may lie inside a `Subset`."""
     loaders = CombinedLoader([trainer.train_dataloader, trainer.val_dataloaders]).flattened
     for holder in (getattr(trainer, "datamodule", None), *loaders):
         while holder is not None and not hasattr(holder, "classes"):

@@ -35,7 +35,7 @@ def train(
     resume: str | Path | Run | None = None,
     trust: bool = False,
 ) -> Run:
-    """Train a recipe (what `load_recipe` returns, a name or a file), or continue the run that `resume` names.
+    """Trains a recipe (what `load_recipe` returns, a name or a file), or continues the run that `resume` names.
 
     Raises `Interrupted`, after saving, if a signal or `trainer.max_time` stops it.
     """
@@ -50,7 +50,7 @@ def train(
 
 
 def _check(config: RecipeConfig, hardware: Hardware) -> None:
-    """All that can be known to fail without reading the data."""
+    """Raises for all that can be known to fail without reading the data."""
     if not (config.trainer.max_epochs or config.trainer.max_steps or config.trainer.fast_dev_run):
         raise RecipeError("The run has no length. Set trainer.max_epochs or trainer.max_steps.")
     check_trainer(config.trainer, hardware)
@@ -63,17 +63,20 @@ def _check(config: RecipeConfig, hardware: Hardware) -> None:
 
 
 def _run(config: RecipeConfig, hardware: Hardware) -> Run:
-    opening: list[str] = []
+    """Does one rank's work, from the data to the report."""
+    printed: list[str] = []  # It goes into train.log, once there is a folder.
     with quiet_lightning(), translate_errors(), ExitStack() as held:
-        with transcript(opening):
+        with transcript(printed):
             job = Job(config, hardware, held)
             if job.is_over():
                 job.check_moved_data()
                 say(f"This run finished at step {job.description.step:,}: there is nothing to resume.")
                 return _close(job)
-            job.build()
-        folder = job.open_folder(opening)
-        with transcript(folder / "train.log"):
+            job.load_data()
+            job.build_module()
+        job.build_trainer()
+        job.write_first_files(printed)
+        with transcript(job.folder.path / "train.log"):
             stopped_by = job.fit()
             run = _close(job)
     if stopped_by:  # Or a sweep, or the caller's loop, would go on to its next run.
@@ -82,6 +85,7 @@ def _run(config: RecipeConfig, hardware: Hardware) -> Run:
 
 
 def _close(job: Job) -> Run:
+    """Marks the run finished, and adds the final facts and the report."""
     run = job.close()
     if ranks.rank() == 0 and (best := job.folder.checkpoints / "best.ckpt").is_file():
         try:
@@ -95,7 +99,7 @@ def _close(job: Job) -> Run:
 
 
 def _write_report(job: Job) -> None:
-    """A failure in drawing never costs a run."""
+    """Writes report.html. A failure in drawing never costs a run."""
     folder = job.folder.path
 
     def pictures() -> list[Picture]:

@@ -1,1 +1,1 @@
-"""What a task is made of: Task, TaskModule, TaskDataModule and Predictor; optimizers and schedules."""
+"""The parts that a task is made of: Task, TaskModule, TaskDataModule and Predictor."""

@@ -1,4 +1,4 @@
-"""The base of every task's data: samples, batches and the DataModule that deals them to ranks."""
+"""The DataModules that tasks build on: for any samples, for a data set with splits, and for a folder of images."""
 
 import math
 from abc import abstractmethod
@@ -51,7 +51,7 @@ class TaskDataModule(pl.LightningDataModule):
         self.train_set: Samples | None = None
         self.scored_sets: dict[str, list[Samples]] = {"val": [], "test": []}
         self.groups: dict[str, np.ndarray] = {}
-        """By set, a hash of each image's group, where `data.group_by` gives them."""
+        """A hash of each image's group, by set, where `data.group_by` gives groups."""
 
     @property
     def seed(self) -> int:
@@ -65,7 +65,7 @@ class TaskDataModule(pl.LightningDataModule):
         self.scored_sets[samples.name.partition("/")[0]].append(samples)
 
     def summary(self) -> str:
-        """A line on the data, for the opening of a run."""
+        """Returns a line on the data, for the opening of a run."""
         sets = [self.train_set, *self.scored_sets["val"], *self.scored_sets["test"]]
         return ", ".join(f"{len(samples):,} {samples.name}" for samples in sets if samples) + " images"
 
@@ -81,22 +81,24 @@ class TaskDataModule(pl.LightningDataModule):
         """Warns if this is not the data, or not the split, that a checkpoint with these facts was trained on."""
 
     def epoch_size(self) -> int:
-        """The length of `epoch_order`."""
+        """Returns the length of `epoch_order`."""
         return len(self.train_set or ())
 
     def epoch_order(self, generator: np.random.Generator) -> np.ndarray:
-        """One epoch's sample indices. Each run of `batch_size` of them is a global batch."""
+        """Returns one epoch's sample indices. Each run of `batch_size` of them is a global batch."""
         return generator.permutation(self.epoch_size())
 
     def steps_per_epoch(self) -> int:
-        """Whole batches only, so that shapes never change. Each epoch leaves out a different remainder."""
+        """Counts whole batches only, so that shapes never change. Each epoch leaves out a different remainder."""
         return max(1, self.epoch_size() // self.config.batch_size)
 
     def score_batch_size(self) -> int:
-        """Per device. Scoring needs less memory than training, so that size fits; the cap is for a run
-        that is evaluated on fewer devices than it trained on.
+        """Returns the batch size on one device.
+
+        Scoring needs less memory than training, so that size fits; the cap is for a run that is evaluated on fewer
+        devices than it trained on.
         """
-        _, world_size = self._place()
+        _, world_size = self._rank_and_world_size()
         return min(256, max(1, self.config.batch_size // (world_size * self._micro_batches())))
 
     def workers(self) -> int:
@@ -123,7 +125,7 @@ class TaskDataModule(pl.LightningDataModule):
             raise RecipeError("This DataModule was built without its training split.")
         if (tuned := self.hparams.get("batch_size")) and tuned != self._given_batch_size:  # By a Tuner.
             self.config.batch_size = self._given_batch_size = tuned
-        rank, world_size = self._place()
+        rank, world_size = self._rank_and_world_size()
         overfit = bool(getattr(self.trainer, "overfit_batches", 0))
         per_device_batch(self.config.batch_size, world_size, self._micro_batches())
         if trainer := self.trainer:
@@ -141,7 +143,7 @@ class TaskDataModule(pl.LightningDataModule):
             overfit=overfit,
         )
         loader = self.loader(self.train_set, draws)
-        return _Opaque(loader) if overfit else loader
+        return _HiddenSampler(loader) if overfit else loader
 
     def val_dataloader(self) -> list[Iterable[Batch]]:
         return self._scored_loaders("val")
@@ -152,20 +154,20 @@ class TaskDataModule(pl.LightningDataModule):
         return self._scored_loaders("test")
 
     def predict_dataloader(self) -> list[Iterable[Batch]]:
-        """The test set where one was read, and otherwise the validation set."""
+        """Returns the test set where one was read, and otherwise the validation set."""
         return self._scored_loaders("test" if self.scored_sets["test"] else "val")
 
     def _scored_loaders(self, split: str) -> list[Iterable[Batch]]:
-        rank, world_size = self._place()
+        rank, world_size = self._rank_and_world_size()
         size = self.score_batch_size()
         loaders = [
             self.loader(samples, ScoreBatchSampler(len(samples), batch_size=size, rank=rank, world_size=world_size))
             for samples in self.scored_sets[split]
         ]
         rebuilds = any(getattr(self.trainer, name, False) for name in ("predicting", "overfit_batches"))
-        return [_Opaque(loader) if rebuilds else loader for loader in loaders]
+        return [_HiddenSampler(loader) if rebuilds else loader for loader in loaders]
 
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_world_size(self) -> tuple[int, int]:
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
     def _micro_batches(self) -> int:
@@ -175,13 +177,13 @@ class TaskDataModule(pl.LightningDataModule):
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
     def _position(self, micro_batches: int) -> tuple[int, int]:
-        """The next step, and the steps in an epoch under the Trainer's limit."""
+        """Returns the next step, and the steps in an epoch under the Trainer's limit."""
         assert self.trainer is not None
         batches = limited(self.steps_per_epoch() * micro_batches, self.trainer.limit_train_batches)
         return internals.next_step(self.trainer), math.ceil(batches / micro_batches)
 
 
-class _Opaque:
+class _HiddenSampler:
     """A loader whose sampler Lightning cannot see. It would replace it under `overfit_batches` and in `predict`."""
 
     def __init__(self, loader: Any) -> None:
@@ -195,24 +197,27 @@ class _Opaque:
 
 
 class SplitDataModule(TaskDataModule):
-    """A task supplies `config_type`, `demos` and `samples`. Its constructor reads the sets and calls `add_sets`."""
+    """The DataModule of a data set on disk, which reads its splits, checks them and saves how it was divided.
+
+    A task supplies `config_type`, `demos` and `samples`. Its constructor reads the sets and calls `add_sets`.
+    """
 
     config_type: ClassVar[type[DataConfig]] = DataConfig
     demos: ClassVar[Writers] = {}
-    """What `data.root=demo:NAME` writes."""
+    """The functions that write each `data.root=demo:NAME`."""
     labels_summary: str | None = None
-    """For the opening of a run: the first classes or identities, and where they came from."""
+    """The first classes or identities, and where they came from. A run prints it as it starts."""
 
     @classmethod
     def checked_config(cls, values: Mapping[str, Any]) -> Any:
-        """The task's `data` keys, with a demo set's folder in place of its name."""
+        """Returns the task's `data` keys, with a demo set's folder in place of its name."""
         config = checked(cls.config_type, values, "data.")
         config.root = resolve_demo(config.root, cls.demos)
         return config
 
     @abstractmethod
     def samples(self, name: str, found: SampleTable) -> Samples:
-        """One set as the loader takes it. The set named `train` is augmented."""
+        """Returns one set as the loader takes it. The set named `train` is augmented."""
 
     @abstractmethod
     def _reopened(self, **keys: Any) -> TaskDataModule:
@@ -228,13 +233,13 @@ class SplitDataModule(TaskDataModule):
         return super().test_dataloader()
 
     def targets(self, train: SampleTable) -> Any:
-        """A number for each training image's target, by which a resumed run notices changed labels."""
+        """Returns a number for each training image's target, by which a resumed run notices changed labels."""
         return np.zeros(0)
 
     def add_sets(self, source: Splits, sets: Mapping[str, SampleTable]) -> None:
-        """Make the samples of each set, and note in `facts` how the data was divided."""
+        """Makes the samples of each set, and notes in `facts` how the data was divided."""
         self.origin = source.origin()
-        """For a summary: where the sets came from, if the data does not have them."""
+        """The end of the summary, which says where the sets came from if the data does not have them."""
         self.labels_summary = source.labels_summary
         self._found, self._saved_split = dict(sets), source.saved
         for name, found in sets.items():
@@ -307,7 +312,7 @@ def _images_under(folder: Path) -> SampleTable:
 
 
 class ImageDataModule(SplitDataModule):
-    """The images under `data.root`, in `train`, `val` and `test` folders or with no splits.
+    """Reads the images under `data.root`, in `train`, `val` and `test` folders or with no splits, for a user's task.
 
     It honours `val_root`, `test_root` and the keys that cut splits, groups and folds, and a run saves its split.
 

@@ -1,4 +1,4 @@
-"""What a task knows of its data, apart from the samples."""
+"""The facts that a task knows of its data, apart from the samples."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from lightning_recipes.data.table import SampleTable
 
 
 class Facts(BaseModel):
-    """What a network must know of its data. It is saved in checkpoints; each task adds its own fields."""
+    """The facts of its data that a network depends on. Checkpoints hold them, and each task adds its own fields."""
 
     fingerprint: str = ""
     """Changes when the training data does, but not when it moves."""
@@ -26,17 +26,17 @@ class Inventory:
     """A data set as `check` sees it. The command itself decodes each image and looks for duplicates."""
 
     images: dict[str, ImageList] = field(default_factory=dict)
-    """By the name of their set, which starts with their split."""
+    """The images of each set, by its name, which starts with its split."""
     problems: list[str] = field(default_factory=list)
-    """All that the task finds wrong in the layout and the labels, a line each."""
+    """The faults that the task finds in the layout and the labels, a line each."""
     balance: dict[str, dict[str, int]] = field(default_factory=dict)
-    """By set, the images in each class, where the task has classes."""
+    """The count of images in each class, by set, where the task has classes."""
     labels_summary: str | None = None
     """The first classes or identities, and where they came from."""
     tables: dict[str, SampleTable] = field(default_factory=dict)
-    """By set, the samples as they were understood. `check` can write these."""
+    """The samples of each set as they were understood. `check` can write these."""
     minor_count: int = 0
-    """How many of the last problems are less grave than an unreadable image."""
+    """The number of problems, at the list's end, that are less grave than an unreadable image."""
 
     @classmethod
     def of(cls, sets: Mapping[str, SampleTable], findings: Findings, labels_summary: str | None) -> "Inventory":

@@ -95,6 +95,8 @@ class TaskModule(pl.LightningModule):
     """The prefix, in the state dict, of the weights that `load` returns."""
     weights_variant: str | None = None
     """The suffix that those weights have in the scores' names, where a run keeps several sets of weights."""
+    compile_options: Mapping[str, Any] = {}
+    """The further arguments of `torch.compile`, for a run that compiles the network."""
     _tuned_lr: float | None = None
     _keeps_average = False
 
@@ -183,7 +185,7 @@ class TaskModule(pl.LightningModule):
         return self.network(self.normalized(images))
 
     def normalized(self, images: Tensor) -> Tensor:
-        """Integer images are normalised by the spec. Floats come from another loader, which has done so."""
+        """Normalises integer images by the spec. Floats come from another loader, which has done so."""
         return images if images.is_floating_point() else self.normalize(images)
 
     def _check_first_batch(self, batch: Any) -> None:
@@ -200,7 +202,7 @@ class TaskModule(pl.LightningModule):
         return values["loss"]
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        """`loss`, and any other scalars to log as `train/NAME`. It must not wait for the device."""
+        """Returns `loss`, and any other scalars to log as `train/NAME`. It must not wait for the device."""
         raise NotImplementedError(f"{type(self).__name__} needs `losses`, or a `training_step` of its own.")
 
     def on_train_start(self) -> None:
@@ -252,17 +254,17 @@ class TaskModule(pl.LightningModule):
         return 1 if self.trainer.max_steps > 0 else self.steps_per_epoch
 
     def ends_step(self, batch_idx: int) -> bool:
-        """Whether the optimizer steps after this pass."""
+        """Returns whether the optimizer steps after this pass."""
         return steps.ends_step(self.trainer, batch_idx)
 
     def logs_step(self) -> bool:
-        """Whether the step that has just ended gets a row in the logs."""
+        """Returns whether the step that has just ended gets a row in the logs."""
         return steps.logs_step(self.trainer)
 
     # Logging
 
     def log_training(self, values: Mapping[str, Tensor]) -> None:
-        """Log scalars as `train/NAME`, each as its mean since the last row of the logs."""
+        """Logs scalars as `train/NAME`, each as its mean since the last row of the logs."""
         for name, value in values.items():
             earlier = self.step_values.get(name)
             self.step_values[name] = value.detach() if earlier is None else earlier + value.detach()
@@ -274,12 +276,12 @@ class TaskModule(pl.LightningModule):
                 trainer.progress_bar_metrics["train/loss"] = means["loss"].item()
 
     def log_row(self, values: Mapping[str, float]) -> None:
-        """Log numbers that all ranks agree on, in the row of the step that has just ended."""
+        """Logs numbers that all ranks agree on, in the row of the step that has just ended."""
         self.log_dict({name: float(value) for name, value in values.items()}, logger=False, batch_size=1)
         steps.write_row(self.trainer, values)
 
     def publish(self, values: Mapping[str, float]) -> None:
-        """As `log_row`, for the hooks in which Lightning refuses `self.log`."""
+        """Does what `log_row` does, in the hooks in which Lightning refuses `self.log`."""
         for name, value in values.items():
             self.trainer.callback_metrics[name] = torch.tensor(float(value), dtype=torch.float64)
         steps.write_row(self.trainer, values)
@@ -293,23 +295,23 @@ class TaskModule(pl.LightningModule):
         return OptimizerAndSchedule(optimizer=optimizer, lr_scheduler=scheduler)
 
     def parameter_groups(self, ask_network: bool = True) -> list[dict[str, Any]]:
-        """The optimizer's groups. One may have an `lr_scale`, which multiplies the schedule's rate."""
+        """Returns the optimizer's groups. One may have an `lr_scale`, which multiplies the schedule's rate."""
         return parameter_groups(self, self.optimizer_config, ask_network)
 
     def _groups_that_fit_checkpoint(self) -> list[dict[str, Any]]:
-        """A run from before `no_weight_decay()` was honoured continues with the groups that it has."""
+        """Returns the groups. A run from before `no_weight_decay()` was honoured continues with those that it has."""
         groups = self.parameter_groups()
         fits = self._saved_group_sizes in ([], [len(group["params"]) for group in groups])
         return groups if fits else self.parameter_groups(ask_network=False)
 
     def can_fuse_optimizer(self) -> bool:
-        """Lightning's mixed precision refuses to clip for a fused optimizer. A run's own does not."""
+        """Returns False where Lightning's mixed precision would refuse to clip for a fused optimizer."""
         plugin = self.trainer.precision_plugin
         refuses = isinstance(plugin, MixedPrecision) and not getattr(plugin, "clips_for_fused_optimizers", False)
         return not (refuses and self.trainer.gradient_clip_val)
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        """A recipe's `ReduceLROnPlateau` gets no metric here. It advances when a validation ends."""
+        """Steps the scheduler, unless it is a recipe's `ReduceLROnPlateau`, which advances when a validation ends."""
         if metric is not None or not isinstance(scheduler, ReduceLROnPlateau):
             super().lr_scheduler_step(scheduler, metric)
 
@@ -323,7 +325,7 @@ class TaskModule(pl.LightningModule):
         self.score_batch(batch, dataloader_idx)
 
     def score_batch(self, batch: Any, dataloader_idx: int = 0) -> None:
-        """Keep `measure`'s records of each sample that is not padding."""
+        """Keeps `measure`'s records of each sample that is not padding."""
         self._check_first_batch(batch)
         batch, name, index = self._recorder.unpadded(batch, self.trainer, dataloader_idx)
         if batch is not None:
@@ -333,13 +335,13 @@ class TaskModule(pl.LightningModule):
             self._scored_set = None
 
     def measure(self, batch: Batch) -> Records:
-        """What scoring needs to know of each sample."""
+        """Returns the records that scoring needs: small tensors with a row for each sample."""
         raise NotImplementedError(f"{type(self).__name__} needs `measure`, or a `validation_step` of its own.")
 
     def update_metrics(
         self, outputs: Tensor, targets: Tensor, num_classes: int | None = None, variant: str = ""
     ) -> None:
-        """Call it in `measure`, to feed the user's `metrics`. `variant` names other weights than the main ones."""
+        """Feeds the user's `metrics`, when called in `measure`. `variant` names other weights than the main ones."""
         if self._scored_set:
             self.added_metrics.update(self._scored_set, variant, outputs, targets, num_classes)
 
@@ -369,7 +371,7 @@ class TaskModule(pl.LightningModule):
                 advance_on_plateau(self.trainer, self.scores, self.main_score)
 
     def gather_records(self) -> dict[str, Records]:
-        """By set, what all ranks have measured since the last call."""
+        """Returns what all ranks have measured since the last call, by set."""
         recorder, self._recorder = self._recorder, Recorder()
         return recorder.gather()
 
@@ -404,7 +406,7 @@ class TaskModule(pl.LightningModule):
         }
 
     def summarize(self, records: Records) -> dict[str, float]:
-        """The scores of one whole set. `count` is the number of records unless it is given."""
+        """Returns the scores of one whole set. `count` is the number of records unless it is given."""
         return {}
 
     def preferred(self, records: Records) -> Records:
@@ -412,7 +414,7 @@ class TaskModule(pl.LightningModule):
         return records_of_average(records) if self.weights_variant == "ema" else records
 
     def explain(self, records: Records) -> dict[str, Any]:
-        """Details of one set for `evaluate`, as JSON data. A list of lines under `notes` is also printed."""
+        """Returns details of one set for `evaluate`, as JSON data. A list of lines under `notes` is also printed."""
         return {}
 
     def on_test_epoch_start(self) -> None:
@@ -426,7 +428,7 @@ class TaskModule(pl.LightningModule):
         self.on_validation_epoch_end()
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
-        """`forward` of a batch's images, in the precision of scoring."""
+        """Returns `forward` of a batch's images, in the precision of scoring."""
         images = batch["image"] if isinstance(batch, Mapping) else batch if isinstance(batch, Tensor) else batch[0]
         with full_precision(self.device, self.score_in_fp32):
             outputs = self(images)
@@ -435,7 +437,7 @@ class TaskModule(pl.LightningModule):
     # Checkpoints
 
     def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The recipe keys, beside `model`, and the facts of the data that opening this module's checkpoint needs."""
+        """Returns the recipe keys, beside `model`, and the data's facts that opening a checkpoint needs."""
         return {}, {}
 
     def _checkpoint_description(self) -> Description:
@@ -507,7 +509,7 @@ class TaskModule(pl.LightningModule):
         trust: bool = False,
         **kwargs: Any,
     ) -> Self:
-        """Lightning's, with the network built as the checkpoint describes it. Nothing is downloaded.
+        """Loads as Lightning does, and builds the network as the checkpoint describes it. Nothing is downloaded.
 
         A checkpoint that names code which you have not trained with needs `trust=True`.
         """
@@ -519,7 +521,7 @@ class TaskModule(pl.LightningModule):
         return module
 
     def save_shards(self, folder: Path) -> None:
-        """Write this rank's own state. Every rank calls it with the same folder."""
+        """Writes this rank's own state. Every rank calls it with the same folder."""
 
     def load_shards(self, folder: Path) -> None:
-        """Read this rank's state, once the optimizer exists. Any number of ranks may have written it."""
+        """Reads this rank's state, once the optimizer exists. Any number of ranks may have written it."""

@@ -1,4 +1,4 @@
-"""Optimizers by name or class."""
+"""The optimizer, the learning-rate schedule and the user's own loss, each built from its section of a config."""
 
 import inspect
 import math
@@ -26,8 +26,11 @@ _BY_NAME = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "lamb": Lamb, "muon": Muon
 _NORMS = (internals.NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
+# Optimizers
+
+
 def optimizer_call(config: OptimizerConfig) -> tuple[Callable[..., Optimizer], dict[str, Any]]:
-    """The optimizer's class and its checked arguments."""
+    """Returns the optimizer's class and its checked arguments."""
     if config.target:
         kind = import_target(config.target, "optimizer._target_")
     elif config.name == "lamb" and "max_weight_norm" in (config.model_extra or {}):
@@ -47,13 +50,13 @@ def optimizer_call(config: OptimizerConfig) -> tuple[Callable[..., Optimizer], d
 
 
 def check_optimizer(config: OptimizerConfig) -> None:
-    """Try the settings on a stand-in parameter, so that a bad value is found before the data is read."""
+    """Tries the settings on a stand-in parameter, so that a bad value is found before the data is read."""
     kind, arguments = optimizer_call(config)
     construct(kind, arguments, "optimizer", [nn.Parameter(torch.zeros(1, 1))])
 
 
 def parameter_groups(module: nn.Module, config: OptimizerConfig, ask_network: bool = True) -> list[dict[str, Any]]:
-    """The trainable parameters, with those that are spared weight decay in a group of their own.
+    """Returns the trainable parameters, with those that are spared weight decay in a group of their own.
 
     With `ask_network`, those include what a timm network names in `no_weight_decay()`. Under `layer_decay` each
     group is divided by depth.
@@ -93,7 +96,7 @@ def _named_for_no_decay(module: nn.Module) -> Iterator[nn.Parameter]:
 
 
 def build_optimizer(groups: list[dict[str, Any]], config: OptimizerConfig, *, fuse: bool = True) -> Optimizer:
-    """Build the optimizer, with its fused kernel where there is one and `fuse` allows it."""
+    """Builds the optimizer, with its fused kernel where there is one and `fuse` allows it."""
     kind, arguments = optimizer_call(config)
     parameters = [parameter for group in groups for parameter in group["params"]]
     if not parameters:
@@ -111,14 +114,14 @@ def build_optimizer(groups: list[dict[str, Any]], config: OptimizerConfig, *, fu
 
 
 def _keep_kernel_choice(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """The kernel suits this job's precision and clipping, which need not be those of the saved one."""
+    """Keeps the kernel that suits this job's precision and clipping, which need not be those of the saved job."""
     for saved, group in zip(state["param_groups"], optimizer.param_groups, strict=False):
         if "fused" in group:
             saved["fused"] = group["fused"]
 
 
 class OptimizerAndSchedule(dict[str, Any]):
-    """What `configure_optimizers` returns. A subclass can edit the optimizer's groups through it directly."""
+    """The result of `configure_optimizers`. A subclass can edit the optimizer's groups through it directly."""
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -129,7 +132,7 @@ class OptimizerAndSchedule(dict[str, Any]):
 
 
 class ClampedLamb(Lamb):
-    """A tensor moves by `lr · min(‖w‖, max_weight_norm)`: the φ of You et al. (2020), which timm leaves out.
+    """LAMB in which a tensor moves by `lr · min(‖w‖, max_weight_norm)`: the φ of You et al. (2020), which timm lacks.
 
     Without the bound a step grows with the weights, and so they can grow exponentially over a long run.
     """
@@ -177,8 +180,11 @@ class ClampedLamb(Lamb):
         return loss
 
 
+# Schedules: ours, which are functions of the step, and any of torch's
+
+
 def learning_rate(schedule: ScheduleConfig, peak: float, step: int, total: float, unit: float) -> float:
-    """The rate of update `step`, counted from 0, of `total`. A span of 1 in the schedule is `unit` steps."""
+    """Returns the rate of update `step`, counted from 0, of `total`. A span of 1 in the schedule is `unit` steps."""
     warmup = round(schedule.warmup * unit)
     if step < warmup:
         return schedule.warmup_lr + (peak - schedule.warmup_lr) * step / warmup
@@ -219,7 +225,7 @@ class Schedule(LRScheduler):
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def step(self, epoch: int | None = None) -> None:
-        """Go to the next step, or to the step `epoch`."""
+        """Goes to the next step, or to the step `epoch`."""
         groups, peak = self.optimizer.param_groups, self.peak()
         for group in groups[self._known_groups :]:
             if peak and group["lr"] not in (peak, self.optimizer.defaults.get("lr")):
@@ -238,7 +244,7 @@ class Schedule(LRScheduler):
 
 
 def set_rates(trainer: Trainer) -> None:
-    """Put our schedules at the Trainer's step."""
+    """Puts our schedules at the Trainer's step."""
     for config in trainer.lr_scheduler_configs:
         if isinstance(config.scheduler, Schedule):
             config.scheduler.step(trainer.global_step)
@@ -247,7 +253,10 @@ def set_rates(trainer: Trainer) -> None:
 def build_scheduler(
     optimizer: Optimizer, config: ScheduleConfig, trainer: Trainer, peak: Callable[[], float]
 ) -> dict[str, Any]:
-    """The `lr_scheduler` entry of `configure_optimizers`. `peak` gives the rate, which a Tuner may yet change."""
+    """Returns the `lr_scheduler` entry of `configure_optimizers`.
+
+    `peak` gives the rate, which a Tuner may yet change.
+    """
     if trainer.train_dataloader is None:
         trainer.fit_loop.setup_data()
     total, in_steps = steps.total_steps(trainer), trainer.max_steps > 0
@@ -267,7 +276,7 @@ def build_scheduler(
 
 
 def scheduler_call(config: ScheduleConfig) -> tuple[Callable[..., LRScheduler], dict[str, Any]]:
-    """The class that `schedule._target_` names, and its checked arguments. Ours of the same name, too, go to it."""
+    """Returns the class that `schedule._target_` names, and its checked arguments, which may include our keys."""
     kind = import_target(str(config.target), "schedule._target_")
     arguments = {key: value for key, value in config.arguments.items() if key != "_partial_"}
     for key, value in config.model_dump(include={"milestones", "factor", "power"}).items():
@@ -297,13 +306,13 @@ def _torch_scheduler(
 
 
 def current_lr(optimizers: Sequence[Optimizer]) -> dict[str, float]:
-    """`train/lr`: the rate of the first group that is not scaled."""
+    """Returns `train/lr`, the rate of the first group that is not scaled."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups if group.get("lr") is not None]
     return {"train/lr": float(min(groups, key=lambda g: g.get("lr_scale", 1) != 1)["lr"])} if groups else {}
 
 
 def advance_on_plateau(trainer: Trainer, scores: Mapping[str, float], main_score: str | None) -> None:
-    """Show a recipe's `ReduceLROnPlateau` the first set's main score, or its loss where the mode is `min`."""
+    """Shows a recipe's `ReduceLROnPlateau` the first set's main score, or its loss where the mode is `min`."""
     for config in trainer.lr_scheduler_configs:
         if isinstance(config.scheduler, ReduceLROnPlateau) and not config.reduce_on_plateau:
             wanted = "loss" if config.scheduler.mode == "min" else main_score
@@ -315,6 +324,8 @@ def advance_on_plateau(trainer: Trainer, scores: Mapping[str, float], main_score
                 )
             config.scheduler.step(score)
 
+
+# Losses
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 C = TypeVar("C", bound=Replaceable)
@@ -331,7 +342,7 @@ def parse_loss(schema: type[C], loss: C | Mapping[str, Any] | Loss | None, *offe
 
 
 def _build_loss(config: Replaceable, offered: Mapping[str, Any]) -> Loss | None:
-    """A class is instantiated, and a function gets its arguments bound. `offered` ones go to a loss that takes them."""
+    """Instantiates a class, or binds a function's arguments. The `offered` ones go to a loss that takes them."""
     if not config.target:
         return None
     kind = import_target(config.target, "loss._target_")

@@ -1,4 +1,4 @@
-"""What a task shows in a report. It is plain data: the report does the drawing and the escaping."""
+"""The pictures that a task shows in a report. They are plain data: the report does the drawing and the escaping."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Gallery(BaseModel):
     note: str = ""
     rows: list[list[Tile]]
     height: int = 112
-    """Of a tile on the page, in pixels."""
+    """The height of a tile on the page, in pixels."""
 
 
 class Grid(BaseModel):
@@ -57,7 +57,7 @@ Picture = Gallery | Grid | Chart
 
 
 def tile(pixels: Tensor | Image.Image, caption: str = "", right: bool | None = None, *, exact: bool = False) -> Tile:
-    """A small copy of an image; with `exact`, its very pixels, for where compression would hide the point."""
+    """Returns a small copy of an image. `exact` keeps every pixel, where compression would hide the point."""
     image, file = read_image(pixels).copy(), io.BytesIO()
     if exact or max(image.size) <= 64:
         image.save(file, "PNG")
@@ -69,7 +69,7 @@ def tile(pixels: Tensor | Image.Image, caption: str = "", right: bool | None = N
 
 
 def training_samples(data: TaskDataModule, count: int = 16) -> dict[str, Tensor]:
-    """A batch as the loader makes it, of samples from all over the training set."""
+    """Returns a batch as the loader makes it, of samples from all over the training set."""
     assert data.train_set is not None
     generator = np.random.default_rng(data.seed)
     indices = data.epoch_order(generator)[:count]
@@ -77,5 +77,5 @@ def training_samples(data: TaskDataModule, count: int = 16) -> dict[str, Tensor]
 
 
 def scored_samples(module: TaskModule, data: TaskDataModule) -> list[Samples]:
-    """The first validation set, if the module has its records. One with its own `validation_step` has none."""
+    """Returns the first validation set, if the module has its records. A user's `validation_step` leaves none."""
     return [samples for samples in data.scored_sets["val"][:1] if samples.name in module.records]

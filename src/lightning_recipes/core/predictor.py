@@ -38,27 +38,27 @@ Batches = Iterator[tuple[Tensor, list[str]]]
 
 @dataclass(frozen=True)
 class OnnxForm:
-    """What `export` must know of a predictor, whose `forward` it traces."""
+    """The settings with which `export` traces a predictor's `forward`."""
 
     output: str
     """The output's name."""
     metadata: dict[str, Any]
-    """JSON data by key."""
+    """The file's metadata, as JSON data by key."""
     tolerance: float = 1e-3
-    """How far onnxruntime's outputs may lie from PyTorch's, as a share of their norm."""
+    """The distance by which onnxruntime's outputs may differ from PyTorch's, as a share of their norm."""
     finish: Callable[[Any], None] | None = None
     """Changes the traced `onnx_ir.Model` in place."""
     further_outputs: tuple[str, ...] = ()
     """The names of the outputs after the first."""
     traced: nn.Module | None = None
-    """Where there are such: a module that returns them all, which is traced in the predictor's place."""
+    """A module that returns all the outputs, where there are several. It is traced in the predictor's place."""
 
 
 class Predictor(nn.Module, ABC):
     """A network with its preprocessing. `forward` takes N×C×H×W pixels: integers, or floats in [0, 1]."""
 
     workers = 0
-    """Processes that decode the images. The `predict` command sets it from `data.workers`."""
+    """The number of processes that decode the images. The `predict` command sets it from `data.workers`."""
 
     def __init__(self, network: nn.Module, spec: InputSpec) -> None:
         super().__init__()
@@ -71,28 +71,28 @@ class Predictor(nn.Module, ABC):
 
     @abstractmethod
     def predict(self, images: ImageSource | Iterable[ImageSource]) -> list[Any]:
-        """One record per image, in order. An image is a path, a PIL image or an array."""
+        """Returns one record per image, in order. An image is a path, a PIL image or an array."""
 
     @abstractmethod
     def write(self, files: FileList, output: Path, options: Any) -> None:
-        """The `predict` command: write the results. `options` is the task's `predict_options_type`."""
+        """Writes the results of the `predict` command. `options` is the task's `predict_options_type`."""
 
     def onnx_form(self) -> OnnxForm:
         return OnnxForm("outputs", {})
 
     def plain_weights(self) -> dict[str, Tensor]:
-        """The weights under the keys of the library's network that this one was built from."""
+        """Returns the weights under the keys of the library's network that this one was built from."""
         return self.network.state_dict()
 
     def outputs(self, images: Iterable[ImageSource], batch_size: int = 32) -> Iterator[Tensor]:
-        """Each image's output on the CPU, from the same pixels that validation scores."""
+        """Yields each image's output on the CPU, from the same pixels that validation scores."""
         for results in all_read(self._batches(images, batch_size)):
             yield from results
 
     def _batches(
         self, images: Iterable[ImageSource], size: int, run: Callable[[Tensor], Tensor] | None = None
     ) -> Batches:
-        """`run` takes the place of `forward`."""
+        """Yields the outputs a batch at a time. `run` takes the place of `forward`."""
         on_gpu, chunks = self.device.type == "cuda", _chunks(images, size)
         for pixels, problems in in_workers(partial(_decoded, self.spec), chunks, self.workers, on_gpu):
             with torch.no_grad(), full_precision(self.device):
@@ -100,7 +100,7 @@ class Predictor(nn.Module, ABC):
             yield results, problems
 
     def _output_batches(self, images: Iterable[ImageSource], size: int) -> Batches:
-        """What `outputs` gives, also where a subclass has its own."""
+        """Yields what `outputs` gives, a batch at a time, also where a subclass overrides it."""
         if not is_overridden("outputs", self, Predictor):
             yield from self._batches(images, size)
             return
@@ -128,7 +128,7 @@ class Predictor(nn.Module, ABC):
         settings: object = None,
         batches: Callable[[Iterable[ImageSource], int], Batches] | None = None,
     ) -> Iterator[Journal]:
-        """Yield a journal with each readable file's cells, which `rows` makes of a batch's outputs.
+        """Yields a journal with each readable file's cells, which `rows` makes of a batch's outputs.
 
         `settings` is whatever changes those beside the weights, the layers and the input. `batches` takes the place
         of `outputs`.
@@ -154,7 +154,7 @@ class Predictor(nn.Module, ABC):
 
 
 def all_read(batches: Batches) -> Iterator[Tensor]:
-    """Each batch's outputs, up to an image that cannot be read."""
+    """Yields each batch's outputs, up to an image that cannot be read."""
     for results, problems in batches:
         for problem in filter(None, problems):
             raise RecipeError(problem)
@@ -179,7 +179,7 @@ def _decoded(spec: InputSpec, images: Sequence[ImageSource]) -> tuple[Tensor, li
 
 
 def as_list(images: ImageSource | Iterable[ImageSource]) -> list[ImageSource]:
-    """One image becomes a list of one; an array with a batch axis, a list of its images."""
+    """Returns one image as a list of one, and an array with a batch axis as a list of its images."""
     if isinstance(images, np.ndarray | Tensor):
         return list(images) if images.ndim == 4 else [images]
     return [images] if isinstance(images, str | os.PathLike | bytes | Image.Image) else list(images)

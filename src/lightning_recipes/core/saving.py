@@ -1,4 +1,4 @@
-"""A constructor's arguments as plain data, so that a checkpoint that holds them loads with `weights_only=True`."""
+"""A module's arguments as plain data in a checkpoint, and the way back from them in `load_from_checkpoint`."""
 
 import inspect
 import os
@@ -24,7 +24,7 @@ from lightning_recipes.schema.trust import require_trust
 
 
 def constructor_arguments(instance: object) -> dict[str, Any]:
-    """What its class was called with. Call it from a base class's `__init__`."""
+    """Returns the arguments that an instance's class was called with. Call it from a base class's `__init__`."""
     frame, arguments = inspect.currentframe(), dict[str, Any]()
     while (frame := frame and frame.f_back) and frame.f_code.co_name == "__init__":
         if frame.f_locals.get("self") is not instance:
@@ -38,7 +38,8 @@ def constructor_arguments(instance: object) -> dict[str, Any]:
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that can be saved as data. Objects, such as a network or a `Teacher`, are left out."""
+    """Returns the arguments that can be saved as data. Objects, such as a network or a `Teacher`, are left out."""
+    # The checkpoint then loads with `weights_only=True`.
     kept = {}
     for name, value in arguments.items():
         with suppress(TypeError):
@@ -64,7 +65,7 @@ def _plain(value: Any) -> Any:
 
 
 def _numbers(value: Any) -> Any:
-    """A tensor or array inside a section, such as a loss's class weights."""
+    """Turns a tensor or array inside a section, such as a loss's class weights, into lists."""
     return value.tolist() if hasattr(value, "tolist") else None
 
 
@@ -75,7 +76,7 @@ _NOT_ARGUMENTS = ("teacher", "data", "model")
 def saved_arguments(
     kind: type, file: str | Path | IO, given: dict[str, Any], trust: bool, weights_only: bool
 ) -> tuple[dict[str, Any], ModelConfig | None]:
-    """What Lightning must be given beside the hyperparameters, and the keys that the network was built from."""
+    """Returns what Lightning must be given beside the hyperparameters, and the keys that the network was built from."""
     content, path = _peek(file, weights_only)
     saved = content.get("hyper_parameters")
     require_trust({key: value for key, value in (saved or {}).items() if key not in given}, path, trust)
@@ -114,7 +115,7 @@ def saved_arguments(
 
 
 def _peek(file: str | Path | IO, weights_only: bool) -> tuple[dict[str, Any], Path]:
-    """A local file is mapped and not read. Lightning also takes open files and URLs."""
+    """Returns a checkpoint's content and path. A local file is mapped; Lightning also takes open files and URLs."""
     if weights_only and isinstance(file, str | os.PathLike) and "://" not in str(file):
         return read_torch_file(Path(file)), Path(file)
     with fsspec.open(file) if isinstance(file, str | os.PathLike) else nullcontext(file) as opened:

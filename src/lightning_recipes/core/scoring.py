@@ -1,4 +1,4 @@
-"""A small record of each scored sample, collected from all ranks so that every sample counts once."""
+"""The records and metrics behind scores that count each sample once, on any number of ranks."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ from lightning_recipes.schema.recipe import PartConfig
 from lightning_recipes.schema.section import checked
 
 Records = dict[str, Tensor]
-"""Tensors with one row per sample."""
+"""A mapping of tensors, each with one row per sample."""
 
 
 class _Rows:
@@ -58,7 +58,7 @@ class Recorder:
         self._seen: dict[str, int] = defaultdict(int)
 
     def unpadded(self, batch: Any, trainer: Trainer, dataloader_idx: int) -> tuple[Any, str, Tensor | None]:
-        """The batch without its padding (None if that is all of it), its set's name, and its samples' indices.
+        """Returns the batch without its padding (None if that is all of it), its set's name, and its samples' indices.
 
         Ranks must take equally many batches. Our samplers pad with a marked sample, and torch's
         `DistributedSampler` with copies, which come last.
@@ -83,7 +83,7 @@ class Recorder:
         self._sets[name].add({key: value.detach() for key, value in records.items()})
 
     def gather(self) -> dict[str, Records]:
-        """By set, all ranks' records in the set's own order. Every rank calls it, and gets the same."""
+        """Returns all ranks' records by set, in the set's own order. Every rank calls it, and gets the same."""
         everyone = ranks.gather({name: rows.filled() for name, rows in self._sets.items()})
         return {name: _in_order([sets[name] for sets in everyone if name in sets]) for name in everyone[0]}
 
@@ -97,11 +97,14 @@ def _in_order(batches: list[Records]) -> Records:
 
 
 MetricSpecs = Mapping[str, Metric | PartConfig | Mapping[str, Any] | None]
-"""By name: a `Metric`, or its `_target_` and arguments."""
+"""The user's metrics by name: each is a `Metric`, or its `_target_` and arguments."""
 
 
 def compute_on_full_set(metric: Metric, *inputs: Any) -> Any:
-    """The metric's value for a whole set, which every rank holds. It is computed on the CPU, in double precision."""
+    """Returns the metric's value for a whole set, which every rank holds.
+
+    It is computed on the CPU, in double precision.
+    """
     fresh = metric.clone().cpu().set_dtype(torch.float64)
     fresh.reset()
     fresh.distributed_available_fn = lambda: False
@@ -113,7 +116,7 @@ def compute_on_full_set(metric: Metric, *inputs: Any) -> Any:
 def build_metric(
     name: str, spec: Metric | PartConfig | Mapping[str, Any], num_classes: int | None, multi_label: bool = False
 ) -> Metric:
-    """It gets the class count, and the task `multiclass` or `multilabel`, if it takes them and they are not given."""
+    """Builds a metric. It gets the class count and the `task`, if it takes them and they are not given."""
     if isinstance(spec, Metric):
         return spec.clone()
     part, key = checked(PartConfig, spec, f"metrics.{name}."), f"metrics.{name}"
@@ -138,7 +141,7 @@ class AddedMetrics:
         self._running: dict[tuple[str, str], dict[str, Metric]] = {}
 
     def directions(self) -> dict[str, str | None]:
-        """Of the metrics that have seen a sample."""
+        """Returns the way in which each metric improves, for those that have seen a sample."""
         return {name: direction_of(m) for metrics in self._running.values() for name, m in metrics.items()}
 
     def reset(self) -> None:
@@ -159,7 +162,7 @@ class AddedMetrics:
                 raise RecipeError(f"metrics.{name} cannot score {shapes}: {first_line(error)}") from error
 
     def compute(self, variant: str = "") -> dict[str, float]:
-        """The scores by `SET/NAME`. Every rank calls it, also one that has seen no sample."""
+        """Returns the scores by `SET/NAME`. Every rank calls it, also one that has seen no sample."""
         if not self.specs:
             return {}
         own = {set_name: metrics for (set_name, kind), metrics in self._running.items() if kind == variant}
@@ -177,7 +180,7 @@ class AddedMetrics:
 
 
 def _parts(metric: Metric) -> list[Metric]:
-    """A wrapper keeps its state in the metrics that it holds."""
+    """Returns a metric and those inside it, since a wrapper keeps its state in the metrics that it holds."""
     return [part for part in metric.modules() if isinstance(part, Metric)]
 
 
@@ -186,7 +189,7 @@ def _state(metric: Metric) -> list[dict[str, Any]]:
 
 
 def _merged(metric: Metric, states: list[list[dict[str, Any]]]) -> Any:
-    """The value over these ranks' states. torchmetrics' own exchange needs a sample on every rank."""
+    """Returns the value over these ranks' states. torchmetrics' own exchange needs a sample on every rank."""
     whole, states = metric.clone(), move_data_to_device(states, metric.device)
     for part, *each_rank in zip(_parts(whole), *states, strict=True):
         for key, reduce in internals.reductions(part).items():
@@ -200,7 +203,7 @@ def _merged(metric: Metric, states: list[list[dict[str, Any]]]) -> Any:
 
 
 def _scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    """A metric that gives a mapping has a score for each key."""
+    """Yields a metric's score with its name, or one for each key if it gives a mapping."""
     for key, each in value.items() if isinstance(value, Mapping) else [("", value)]:
         if not isinstance(each, Tensor | float | int) or torch.as_tensor(each).numel() != 1:
             raise RecipeError(
@@ -219,7 +222,7 @@ def records_of_average(records: Records) -> Records:
 
 
 def better_variant(scores: dict[str, dict[str, float]], monitor: str, directions: Mapping[str, Any]) -> str:
-    """The variant that the monitor names, or else the one that scores better. A tie goes to the average."""
+    """Returns the variant that the monitor names, or else the one that scores better. A tie goes to the average."""
     if (named := monitor.rpartition("_")[2]) in scores:
         return named
     metric = monitor.rpartition("/")[2]

@@ -1,7 +1,8 @@
-"""Where a Trainer is in its run, counted in optimizer steps. What it cannot know is infinite."""
+"""A Trainer's place in its run, counted in optimizer steps, and the rows of its logs. An unknown length is infinite."""
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,17 +23,20 @@ def total_steps(trainer: Trainer) -> float:
 
 
 def starts_step(trainer: Trainer, batch_idx: int) -> bool:
-    """Whether this pass is the first of a step."""
+    """Returns whether this pass is the first of a step."""
     return batch_idx % trainer.accumulate_grad_batches == 0
 
 
 def ends_step(trainer: Trainer, batch_idx: int) -> bool:
-    """Whether the optimizer steps after this pass."""
+    """Returns whether the optimizer steps after this pass."""
     return (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or _ends_epoch(trainer, batch_idx)
 
 
 def logs_step(trainer: Trainer) -> bool:
-    """Whether the step that has just ended gets a row in the logs. The last of an epoch and of the run always do."""
+    """Returns whether the step that has just ended gets a row in the logs.
+
+    The last of an epoch and of the run always do.
+    """
     step, per_epoch = trainer.global_step, steps_per_epoch(trainer)
     ends_epoch = trainer.is_last_batch if math.isinf(per_epoch) else step % per_epoch == 0
     every = getattr(trainer, "log_every_n_steps", 0)
@@ -45,7 +49,7 @@ def _ends_epoch(trainer: Trainer, batch_idx: int) -> bool:
 
 
 def write_row(trainer: Trainer, values: Mapping[str, float]) -> None:
-    """Give the loggers values at the count of finished steps, which is the step of a checkpoint taken now.
+    """Gives the loggers values at the count of finished steps, which is the step of a checkpoint taken now.
 
     `self.log` would put them a step earlier, and leave out the last step of an epoch.
     """
@@ -53,10 +57,18 @@ def write_row(trainer: Trainer, values: Mapping[str, float]) -> None:
         logger.log_metrics({**values, "epoch": trainer.current_epoch}, step=trainer.global_step)
 
 
-class RunningMeans:
-    """The sums stay on the device, so adding to them never makes the host wait.
+def latest_scores(module: Any, split: str) -> dict[str, float]:
+    """Returns what a TaskModule has logged under `split/`. Its `scores` come first, and keep their double precision."""
+    metrics = module.trainer.callback_metrics
+    logged = {name: float(value) for name, value in metrics.items() if name.startswith(f"{split}/")}
+    return module.scores | {name: score for name, score in logged.items() if name not in module.scores}
 
-    A value that is not finite is left out: its step is skipped and counted apart, and would spoil a whole row.
+
+class RunningMeans:
+    """The means of the training values since the last row of the logs.
+
+    The sums stay on the device, so adding to them never makes the host wait. A value that is not finite is left out:
+    its step is skipped and counted apart, and would spoil a whole row.
     """
 
     def __init__(self) -> None:
@@ -84,13 +96,13 @@ class RunningMeans:
         return {name: mean for name, mean in means if name in values}
 
     def take(self) -> dict[str, float]:
-        """The means over all ranks, which then start afresh. Every rank calls it."""
+        """Returns the means over all ranks, which then start afresh. Every rank calls it."""
         everyone, self._names = self.state_dict(), []
         sums = {name: np.sum([own[name] for own in everyone if name in own], 0) for name in everyone[0]}
         return {name: float(total / count) if count else math.nan for name, (total, count) in sums.items()}
 
     def state_dict(self) -> list[dict[str, list[float]]]:
-        """Of each rank. Every rank calls it."""
+        """Returns each rank's sums and counts. Every rank calls it."""
         return ranks.gather(dict(zip(self._names, self._totals.T.tolist(), strict=False)))
 
     def load_state_dict(self, states: list[dict[str, list[float]]]) -> None:

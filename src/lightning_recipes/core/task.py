@@ -1,4 +1,4 @@
-"""What a task supplies to the runner and the shared commands, which never ask which task they hold."""
+"""The interface that a task offers to the engine and the shared commands."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Task(ABC, Generic[C, F]):
     directions: ClassVar[dict[str, Literal["min", "max"]]]
     """Each metric that can be monitored, and which way is better."""
     for_training = True
-    """False where a model is opened to be scored or used, so that no part of it may start afresh."""
+    """It is false where a model is opened to be scored or used, so that no part of it may start afresh."""
 
     def __init__(self, config: C) -> None:
         self.config = config.model_copy(deep=True)
@@ -52,79 +52,85 @@ class Task(ABC, Generic[C, F]):
 
     @classmethod
     def read_model_file(cls, path: Path) -> Checkpoint | None:
-        """Open a model that the task keeps in a format of its own. None means that this file is not one."""
+        """Opens a model that the task keeps in a format of its own. None means that this file is not one."""
         return None
 
     @classmethod
     def inherited(cls, config: Any) -> dict[str, Any]:
-        """Keys that a new run takes from its `init_from`. The recipe and the overrides are laid over them."""
+        """Returns keys that a new run takes from its `init_from`. The recipe and the overrides are laid over them."""
         return {}
 
     @classmethod
     def sets_to_pack(cls, root: Path, skip_missing: bool) -> dict[str, SampleTable]:
-        """For `pack`: every labelled set of the data, by the name that its database gets. Empty for no packs."""
+        """Returns every labelled set for `pack`, by the name that its database gets. A task without packs has none."""
         return {}
 
     @classmethod
     def recognises(cls, root: Path) -> bool:
-        """Whether the layout can only be this task's, so that `pack` asks no other."""
+        """Returns whether the layout can only be this task's, so that `pack` asks no other."""
         return False
 
     @classmethod
     def images_listed_in(cls, path: Path) -> FileList | None:
-        """For `predict`: the images that `input` lists, where it is a label file and the task takes one."""
+        """Returns the images that `predict`'s `input` lists, where it is a label file and the task takes one."""
         return None
 
     @abstractmethod
     def input_spec(self, saved: InputSpec | None) -> InputSpec:
-        """From the network, or from the spec that was saved with its weights; then the config's overrides."""
+        """Returns the network's spec, or the one that was saved with its weights, with the config's overrides."""
 
     @abstractmethod
     def data(self, spec: InputSpec, splits: Collection[str], saved: F | None) -> TaskDataModule:
-        """Index the named splits. `saved` holds the facts of a run that is resumed or evaluated."""
+        """Indexes the named splits. `saved` holds the facts of a run that is resumed or evaluated."""
 
     @abstractmethod
     def network(self, spec: InputSpec, facts: F, *, pretrained: bool) -> nn.Module:
-        """The network alone. Unless `pretrained`, nothing is downloaded: other weights are about to come."""
+        """Returns the network alone. Unless `pretrained`, nothing is downloaded: other weights are about to come."""
 
     @abstractmethod
     def module(self, network: nn.Module, spec: InputSpec, facts: F, *, training: bool) -> TaskModule:
-        """Unless `training`, it only scores, and leaves out whatever only training needs."""
+        """Returns the LightningModule.
+
+        Unless `training`, it only scores, and leaves out whatever only training needs.
+        """
 
     @abstractmethod
     def predictor(self, network: nn.Module, spec: InputSpec, facts: F) -> Predictor: ...
 
     def inventory(self, spec: InputSpec) -> Inventory:
-        """For `check`: everything that the recipe would read, with problems listed where `data` would raise."""
+        """Returns everything that the recipe would read, for `check`. It lists the problems on which `data` raises."""
         self.data(spec, ["train", "val"], None)
         return Inventory()
 
     def pictures(self, module: Any, data: Any) -> list[Picture]:
-        """For the report. The module has the best weights, on the CPU, and the `records` of their validation."""
+        """Returns the report's pictures.
+
+        The module has the best weights, on the CPU, and their validation's `records`.
+        """
         return []
 
     def lacks_final_facts(self, facts: F) -> bool:
-        """Whether a finished run should add `final_facts` to its best checkpoint, which has these."""
+        """Returns whether a finished run should add `final_facts` to its best checkpoint, which has these."""
         return False
 
     def final_facts(self, module: Any, data: Any, facts: F) -> F:
-        """The facts with what costs too much to compute for every checkpoint. The module has the best weights."""
+        """Adds the facts that cost too much to compute for every checkpoint. The module has the best weights."""
         return facts
 
     def facts_without_data(self) -> F:
-        """The facts for prediction from a recipe, where there is neither a checkpoint nor a data set."""
+        """Returns the facts for prediction from a recipe, where there is neither a checkpoint nor a data set."""
         return self.facts_type.model_validate(self.origin_facts or {})  # type: ignore[return-value]
 
     def check_scorable(self, facts: F) -> None:
-        """Refuse to score or predict from a recipe whose weights leave a part that matters random."""
+        """Refuses to score or predict from a recipe whose weights leave a part that matters random."""
 
     @property
     def starts_trained(self) -> bool:
-        """Whether a new run has a start that is worth scoring."""
+        """It is true if a new run has a start that is worth scoring."""
         return bool(self.config.init_from or self.config.model.pretrained)
 
     def doubts(self, scores: Mapping[str, Any], facts: F) -> list[str]:
-        """Warnings on a finished run's scores, such as that they are no better than guessing."""
+        """Returns warnings on a finished run's scores, such as that they are no better than guessing."""
         return []
 
     def load_initial_weights(self, network: nn.Module, weights: Weights) -> None:
@@ -132,7 +138,7 @@ class Task(ABC, Generic[C, F]):
 
     @cached_property
     def initial_weights(self) -> Weights | None:
-        """What `init_from` names."""
+        """The weights that `init_from` names."""
         if not self.config.init_from:
             return None
         return renamed(read_weights(Path(self.config.init_from)), self.config.init_rename)
@@ -144,18 +150,18 @@ class Task(ABC, Generic[C, F]):
         return origin.facts if origin and origin.config.get("task") == self.config.task else None
 
     def saved_split(self, splits: Collection[str], saved: F | None) -> SavedSplit | None:
-        """The split to keep to: a resumed or scored run's, also where `init_from` names the weights that are scored."""
+        """Returns the split to keep to: a resumed or scored run's, or that of an `init_from` that is scored."""
         if saved is None and self.origin_facts and "train" not in splits:
             return Facts.model_validate(self.origin_facts).split
         return saved.split if saved else None
 
     def initial_spec(self) -> InputSpec:
-        """The spec of a new run. Weights from one of this task's checkpoints bring their preprocessing."""
+        """Returns the spec of a new run. Weights from one of this task's checkpoints bring their preprocessing."""
         origin = self.initial_weights and self.initial_weights.description
         return self.input_spec(origin.spec if origin and self.origin_facts is not None else None)
 
     def initial_network(self, spec: InputSpec, facts: F) -> nn.Module:
-        """The network as a new run starts it: random, pretrained or from `init_from`."""
+        """Returns the network as a new run starts it: random, pretrained or from `init_from`."""
         if self.initial_weights is None:
             for key in (key for key in ("init_exclude", "init_rename") if getattr(self.config, key)):
                 raise RecipeError(f"{key} needs init_from.")
@@ -165,11 +171,14 @@ class Task(ABC, Generic[C, F]):
         return network
 
     def monitor_for(self, data: Any) -> str:
-        """The monitor to use, where this data lacks the score that the config names. Its direction is the same."""
+        """Returns the monitor to use, where this data lacks the score that the config names.
+
+        Its direction is the same.
+        """
         return self.config.monitor
 
     def direction(self, monitor: str) -> str:
-        """Which way is better for a name of the form `val[/SET]/METRIC[_VARIANT]`."""
+        """Returns `min` or `max`, whichever is better for a name of the form `val[/SET]/METRIC[_VARIANT]`."""
         metric, directions = monitor.rpartition("/")[2], self.directions | self._added_directions
         # A metric that gives a mapping has its key as one more suffix.
         name = next((name for cuts in range(3) if (name := metric.rsplit("_", cuts)[0]) in directions), None)
@@ -184,7 +193,10 @@ class Task(ABC, Generic[C, F]):
 
     @cached_property
     def _added_directions(self) -> dict[str, Any]:
-        """Of `metrics.*`. Building each once also finds a bad argument before the data is read."""
+        """The directions of `metrics.*`.
+
+        Building each metric once also finds a bad argument before the data is read.
+        """
         from lightning_recipes.core.scoring import build_metric, direction_of
 
         found = {}
@@ -195,7 +207,7 @@ class Task(ABC, Generic[C, F]):
         return found
 
     def module_class(self, default: type[M]) -> type[M]:
-        """The subclass of the task's module that `module._target_` names, or else that module itself."""
+        """Returns the subclass of the task's module that `module._target_` names, or else that module itself."""
 
         target = self.config.module.target
         kind = import_target(target, "module._target_") if target else default
@@ -208,7 +220,7 @@ class Task(ABC, Generic[C, F]):
         return kind
 
     def module_arguments(self) -> dict[str, Any]:
-        """The config's values for the arguments that every TaskModule takes, and for those under `module`."""
+        """Returns the config's values for the arguments that every TaskModule takes, and for those under `module`."""
         config = self.config
         arguments = {key: getattr(config, key) for key in ("optimizer", "schedule", "seed", "score_in_fp32")}
         added = {"metrics": config.metrics} if any(config.metrics.values()) else {}
@@ -216,7 +228,7 @@ class Task(ABC, Generic[C, F]):
 
 
 def resolve_monitor(monitor: str, sets: list[str]) -> str:
-    """With named validation sets, `val/METRIC` means the first set's."""
+    """Returns the monitored score's full name. With named validation sets, `val/METRIC` means the first set's."""
     name, _, metric = monitor.rpartition("/")
     if name in sets or not sets:
         return monitor

@@ -1,1 +1,1 @@
-"""What surrounds Lightning's Trainer: devices, launching, the run folder, logs and opening a model."""
+"""The code around Lightning's Trainer: devices, launching, the run folder, logs and opening a model."""

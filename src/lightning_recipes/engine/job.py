@@ -2,7 +2,6 @@
 
 import shlex
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -40,14 +39,16 @@ from lightning_recipes.schema.spec import InputSpec
 from lightning_recipes.schema.tasks import find_task
 from lightning_recipes.schema.trust import remember
 
+_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+
 
 class Job:
-    """Its methods are called in order: `build`, `open_folder`, `fit`, `close`."""
+    """One rank's part in a run. `commands/train.py` calls its public methods in the order in which they stand here."""
 
     data: TaskDataModule
     module: TaskModule
     best_records: dict[str, Records] | None = None
-    """What the scores of `best.ckpt` were made from, if this job saved it."""
+    """The records behind the scores of `best.ckpt`, if this job saved it."""
 
     def __init__(self, config: RecipeConfig, hardware: Hardware, held: ExitStack) -> None:
         """`held` keeps the folder's lock until the job ends."""
@@ -60,16 +61,32 @@ class Job:
             self.description = read_checkpoint(self.resumed, verify=False).description
 
     def is_over(self) -> bool:
-        """Whether the run has ended, and has not been given another length."""
+        """Returns whether the run has ended, and has not been given another length."""
         if not (self.resumed and self.description.complete):
             return False
         then = self.description.config["trainer"]
         return all(then[key] == getattr(self.config.trainer, key) for key in ("max_epochs", "max_steps"))
 
     def check_moved_data(self) -> None:
-        """Of a run that is over. Its scores must not pass for those of other data."""
+        """Raises if a finished run's new data root holds other data."""
         if self.description.config["data"]["root"] != self.config.data.root:
             self._index_data(self.description.spec)
+
+    def load_data(self) -> None:
+        """Indexes the data, which settles the monitored score and the run's length."""
+        config, limits = self.config, self.config.trainer.in_effect()
+        seed_generators(config.seed)
+        self.spec = self.description.spec if self.resumed else self.task.initial_spec()
+        self._index_data(self.spec)
+        config.monitor = self.task.monitor_for(self.data)
+        self.monitor = resolve_monitor(config.monitor, [samples.name for samples in self.data.scored_sets["val"]])
+        self.steps_per_epoch = limited(self.data.steps_per_epoch(), limits.limit_train_batches)
+        self.total_steps = limits.max_steps or self.steps_per_epoch * (limits.max_epochs or 0)
+        if self.resumed and self.total_steps <= self.description.step:
+            raise RecipeError(
+                f"The run is at step {self.description.step:,}, so a length of {self.total_steps:,} steps leaves "
+                "nothing to train."
+            )
 
     def _index_data(self, spec: InputSpec) -> None:
         config, task = self.config, self.task
@@ -82,23 +99,9 @@ class Job:
                 f"start a new run from these weights with init_from={self.folder.path}."
             )
 
-    def build(self) -> None:
-        """Index the data, and build the network and the module."""
-        config, task, limits = self.config, self.task, self.config.trainer.in_effect()
-        seed_generators(config.seed)
-        spec = self.description.spec if self.resumed else task.initial_spec()
-        self._index_data(spec)
-        facts = self.data.facts
-        config.monitor = task.monitor_for(self.data)
-        self.monitor = resolve_monitor(config.monitor, [samples.name for samples in self.data.scored_sets["val"]])
-        self.steps_per_epoch = limited(self.data.steps_per_epoch(), limits.limit_train_batches)
-        total_steps = limits.max_steps or self.steps_per_epoch * (limits.max_epochs or 0)
-        if self.resumed and total_steps <= self.description.step:
-            raise RecipeError(
-                f"The run is at step {self.description.step:,}, so a length of {total_steps:,} steps leaves "
-                "nothing to train."
-            )
-
+    def build_module(self) -> None:
+        """Builds the network and the LightningModule, and prints what the run will do."""
+        config, task, spec, facts = self.config, self.task, self.spec, self.data.facts
         seed_generators(config.seed)
         network = self._network(spec, facts)
         freeze(network, config.model.freeze)
@@ -110,7 +113,22 @@ class Job:
         fresh = Description(config=config.plain(), spec=spec, facts=facts.model_dump(mode="json"))
         self.description = self.description.model_copy(update={"config": fresh.config}) if self.resumed else fresh
         self.summary = Summary.of(config, self.module, self.data, self.hardware)
-        length = f"{total_steps:,} steps, {self.steps_per_epoch:,} an epoch" if total_steps != 1 else "one step"
+        self._print_summary()
+        compile_network(self.module, config)
+
+    def _network(self, spec: InputSpec, facts: Facts) -> nn.Module:
+        """Builds the network. One that a file's config describes may not be far larger than the file's weights."""
+        task = self.task
+        if self.resumed:
+            weights = read_checkpoint(self.resumed, verify=False).weights
+            return build_for(weights, self.resumed, lambda: task.network(spec, facts, pretrained=False))
+        if (start := task.initial_weights) and not self.config.init_exclude and task.inherited(self.config):
+            return build_for(start.tensors, start.path, lambda: task.initial_network(spec, facts))
+        return task.initial_network(spec, facts)
+
+    def _print_summary(self) -> None:
+        config, total = self.config, self.total_steps
+        length = f"{total:,} steps, {self.steps_per_epoch:,} an epoch" if total != 1 else "one step"
         say(f"Recipe   {config.recipe}: {length}")
         say("\n".join(self.summary.lines()))
         if self.data.epoch_size() < config.data.batch_size:
@@ -121,70 +139,65 @@ class Job:
             )
         if self.resumed:
             say(f"Resumed  after step {self.description.step:,}")
-        compile_network(self.module, config)
 
-    def _network(self, spec: InputSpec, facts: Facts) -> nn.Module:
-        """Where a file's config describes it, it may not be far larger than the file's weights."""
-        task = self.task
-        if self.resumed:
-            weights = read_checkpoint(self.resumed, verify=False).weights
-            return build_for(weights, self.resumed, lambda: task.network(spec, facts, pretrained=False))
-        if (start := task.initial_weights) and not self.config.init_exclude and task.inherited(self.config):
-            return build_for(start.tensors, start.path, lambda: task.initial_network(spec, facts))
-        return task.initial_network(spec, facts)
+    def build_trainer(self) -> None:
+        """Claims the run's folder and builds the Trainer. A refusal here leaves no run and spoils none."""
+        config = self.config
+        with self.folder.claiming():
+            folder = self.folder.path
+            self.table = MetricsTable(folder)
+            callbacks = self._callbacks()
+            outside = [] if config.trainer.fast_dev_run else outside_loggers(config, folder, self.held)
+            tensorboard = tensorboard_logger(self.held.enter_context(utf8_name(folder)), self.description.step)
+            arguments = fit_arguments(config, self.steps_per_epoch, folder)
+            if self.module.scores_start:
+                arguments["num_sanity_val_steps"] = -1
+            self.trainer = build_trainer(
+                config,
+                self.hardware,
+                callbacks,
+                unused_parameters=self.module.has_unused_parameters,
+                logger=[self.table, tensorboard, *outside],
+                **arguments,
+            )
 
-    def open_folder(self, opening: list[str]) -> Path:
-        """The config is written last, so that a job that fails its checks leaves no run and spoils none."""
+    def _callbacks(self) -> list[pl.Callback]:
+        """Returns the config's callbacks, and then ours."""
+        config, folder, monitor = self.config, self.folder, (self.monitor, self.direction)
+        self.throughput = Throughput(config.data.batch_size)
+        checkpointer = Checkpointer(folder.checkpoints, self.description, self.steps_per_epoch, folder.corrected)
 
-        def begin() -> None:
+        def after_save() -> None:
+            self.description = checkpointer.description
+            self._write_result("running")
+            self.throughput.lap()
+
+        guard = NonFiniteGuard(config.optimizer.max_skipped_steps, config.optimizer.loss_scale == "dynamic")
+        self.schedule = CheckpointSchedule(config, *monitor, checkpointer, self.table, guard, after_save)
+        named = instantiate_section(config.callbacks, "callbacks", pl.Callback, folder.path, monitor=monitor)
+        # A resumed checkpoint holds the rate that was found.
+        theirs = [each for each in named.values() if not (self.resumed and isinstance(each, LearningRateFinder))]
+        wants_bar = config.trainer.enable_progress_bar and not any(isinstance(each, ProgressBar) for each in theirs)
+        bar = [RunProgressBar(self.throughput)] if wants_bar else []
+        return [*theirs, guard, self.throughput, *bar, ScoreLine(), checkpointer, self.schedule]
+
+    def write_first_files(self, printed: list[str]) -> None:
+        """Writes the config, the summary and the logs' beginning, once every check has passed."""
+        path = self.folder.path
+
+        def write() -> None:
             write_text(path / "config.yaml", as_yaml(self.config.plain()))
             remember(self.config.plain())
             self.summary.write(path)
             self.table.rewrite(up_to=self.description.step)
             with (path / "train.log").open("a", encoding="utf-8", errors="backslashreplace") as log:
-                print(*map(printable, opening), sep="\n", file=log)
+                print(*map(printable, printed), sep="\n", file=log)
             self._write_result("running")
 
-        with self.folder.claiming():
-            self._assemble_trainer(path := self.folder.path)
-        ranks.run_on_rank_zero(begin)
-        return path
-
-    def _assemble_trainer(self, folder: Path) -> None:
-        config = self.config
-        throughput = self.throughput = Throughput(config.data.batch_size)
-        checkpointer = Checkpointer(
-            self.folder.checkpoints, self.description, self.steps_per_epoch, self.folder.corrected
-        )
-        table = self.table = MetricsTable(folder)
-
-        def after_save() -> None:
-            self.description = checkpointer.description
-            self._write_result("running")
-            throughput.lap()
-
-        guard = NonFiniteGuard(config.optimizer.max_skipped_steps, config.optimizer.loss_scale == "dynamic")
-        self.saving = CheckpointSchedule(config, self.monitor, self.direction, checkpointer, table, guard, after_save)
-        monitor = self.monitor, self.direction
-        theirs = list(instantiate_section(config.callbacks, "callbacks", pl.Callback, folder, monitor=monitor).values())
-        if self.resumed:  # The checkpoint holds the rate that was found.
-            theirs = [callback for callback in theirs if not isinstance(callback, LearningRateFinder)]
-        wants_bar = config.trainer.enable_progress_bar and not any(isinstance(each, ProgressBar) for each in theirs)
-        bar = [RunProgressBar(throughput)] if wants_bar else []
-        outside = [] if config.trainer.fast_dev_run else outside_loggers(config, folder, self.held)
-        tensorboard = tensorboard_logger(self.held.enter_context(utf8_name(folder)), self.description.step)
-        self.trainer = build_trainer(
-            config,
-            self.hardware,
-            [*theirs, guard, throughput, *bar, ScoreLine(), checkpointer, self.saving],
-            unused_parameters=self.module.has_unused_parameters,
-            logger=[table, tensorboard, *outside],
-            **fit_arguments(config, self.steps_per_epoch, folder)
-            | ({"num_sanity_val_steps": -1} if self.module.scores_start else {}),
-        )
+        ranks.run_on_rank_zero(write)
 
     def fit(self) -> str | None:
-        """Returns the name of any signal that came too late to stop it."""
+        """Trains, and returns the name of any signal that came too late to stop the run."""
         try:
             with translate_errors():
                 self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self.resumed)
@@ -197,17 +210,17 @@ class Job:
             with suppress(RecipeError):
                 self._write_result("failed", first_line(error))
             raise
-        self.best_records = self.saving.best_records
+        self.best_records = self.schedule.best_records
         if self.module.lr != self.module.optimizer_config.lr:
             say(f"Note     The peak rate was tuned to {self.module.lr:.3g}, in place of optimizer.lr.")
         if self.trainer.global_step > 1:  # The first step is all start-up.
             self.summary.speed = str(self.throughput.overall)
             say(f"Trained at {self.summary.speed}.")
         ranks.run_on_rank_zero(lambda: self.summary.write(self.folder.path))
-        return next(filter(None, ranks.gather(self.saving.stop_reason)), None)
+        return next(filter(None, ranks.gather(self.schedule.stop_reason)), None)
 
     def close(self) -> Run:
-        """Mark the run finished, and print its scores."""
+        """Marks the run finished, and prints its scores."""
         result = ranks.run_on_rank_zero(lambda: self._write_result("finished"))
         if result and result.metrics:
             winner = f", whose {result.weights} weights won" if result.weights else ""
@@ -224,25 +237,22 @@ class Job:
         return self.folder.write_result(status, self.monitor, self.direction, self.description.step, error)
 
 
-_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
-
-
 def compile_network(module: TaskModule, config: RecipeConfig) -> None:
-    """Only training is compiled.
+    """Runs the network's training calls through `torch.compile`, if the config asks for it.
 
     Scoring has shapes of its own, and calls the network twice for a flip or for tiles. Under CUDA graphs the second
     call would overwrite the output of the first.
     """
     if not config.compile:
         return
-    options: dict[str, Any] = {"mode": config.compile if isinstance(config.compile, str) else None}
+    options: dict[str, Any] = {
+        "mode": config.compile if isinstance(config.compile, str) else None,
+        **module.compile_options,
+    }
     if config.trainer.accumulate_grad_batches > 1 and (mode := _WITHOUT_CUDA_GRAPHS.get(options["mode"])):
         warn(
             f"compile={config.compile} uses CUDA graphs, which cannot accumulate gradients. It runs as compile={mode}."
         )
         options["mode"] = mode
-    if getattr(getattr(config, "augment", None), "start_scale", None):
-        # A graph for each of the few crop sizes. Otherwise the kernels would depend on where the run was resumed.
-        options["dynamic"] = False
     torch.compiler.reset()  # Or the graphs of a sweep's earlier jobs would use up the limit on recompiling.
     internals.compile_training_calls(module.network, **options)

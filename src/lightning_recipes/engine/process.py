@@ -1,4 +1,4 @@
-"""Settings of the whole process that a job borrows: signal handlers and library chatter."""
+"""The process around a job: its signal handlers, the libraries' chatter, and their failures in the user's words."""
 
 import errno
 import logging
@@ -38,7 +38,10 @@ _NEEDLESS_WARNINGS = (
 
 @contextmanager
 def signal_handler(signals: Iterable[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Python takes signals in the main thread only, so elsewhere this does nothing."""
+    """Handles the signals within the block.
+
+    Python takes signals in the main thread only, so elsewhere it does nothing.
+    """
     in_main = threading.current_thread() is threading.main_thread()
 
     def handle(number: int, frame: Any) -> None:
@@ -55,7 +58,7 @@ def signal_handler(signals: Iterable[signal.Signals], handler: Callable[[int, An
 
 @contextmanager
 def requeuing_after_save() -> Iterator[None]:
-    """Once a run has saved and stopped for submitit's warning, give the signal to the handler that it displaced."""
+    """Passes submitit's warning signal to the handler that we displaced, once the run has saved and stopped."""
     _handled.clear()
     try:
         yield
@@ -90,7 +93,7 @@ def received_signals() -> Iterator[Callable[[], list[int]]]:
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    """Hold back Lightning's banners and tips. Its real warnings still show.
+    """Holds back Lightning's banners and tips. Its real warnings still show.
 
     The switches that a Trainer sets for the whole process are put back afterwards too.
     """
@@ -129,13 +132,17 @@ _DEAD_WORKER = re.compile(r"DataLoader worker \(pid.*\) (is killed|exited)|Pin m
 
 @contextmanager
 def translate_errors() -> Iterator[None]:
+    """Turns a failure inside a library that the user can fix into a `RecipeError` that says how."""
     with _known_failures(), _dead_workers():
         yield
 
 
 @contextmanager
 def _dead_workers() -> Iterator[None]:
-    """torch raises this from a signal handler, so it may lie behind any other error, one of ours included."""
+    """Names a dead loader worker as the cause.
+
+    torch raises that from a signal handler, so it may lie behind any error.
+    """
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Lightning's Trainer, set up from a config."""
+"""Lightning's Trainer as a config sets it up, with the config's loggers and callbacks and with our plugins."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -23,8 +23,9 @@ from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.base.targets import accepts, check_arguments, construct, import_target, takes_any
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.module import TaskModule
+from lightning_recipes.core.steps import latest_scores
 from lightning_recipes.engine.callbacks.nonfinite import SkippablePrecision
-from lightning_recipes.engine.callbacks.progress import RunProgressBar, latest_scores
+from lightning_recipes.engine.callbacks.progress import RunProgressBar
 from lightning_recipes.engine.distributed.hardware import Hardware
 from lightning_recipes.networks.checkpoints import (
     read_torch_file,
@@ -66,7 +67,10 @@ def check_trainer(config: TrainerConfig, hardware: Hardware) -> None:
 
 
 def fit_arguments(config: RecipeConfig, steps_per_epoch: int, folder: Path) -> dict[str, Any]:
-    """Our intervals count optimizer steps and Lightning's count passes, so they are converted here."""
+    """Returns the Trainer's arguments for fitting.
+
+    Our intervals count optimizer steps, and Lightning's count passes.
+    """
     trainer, passes = config.trainer.in_effect(), config.trainer.accumulate_grad_batches
     interval, every_n_epochs = trainer.val_check_interval or 1.0, trainer.check_val_every_n_epoch
     if isinstance(interval, float):
@@ -110,8 +114,8 @@ def build_trainer(
     }
     unused_parameters |= str(extra.pop("strategy", "")).endswith("true")
     several = hardware.world_size > 1
-    exact = hardware.world_size > 2 and (hardware.accelerator == "cpu" or trainer.deterministic)
-    kind = RepeatableDDP if exact else DDPStrategy
+    repeatable = hardware.world_size > 2 and (hardware.accelerator == "cpu" or trainer.deterministic)
+    kind = RepeatableDDP if repeatable else DDPStrategy
     ddp = kind(find_unused_parameters=unused_parameters, gradient_as_bucket_view=True) if several else None
     plugins: list[Any] = [
         precision_plugin(hardware.precision, hardware.accelerator, config.optimizer.loss_scale),
@@ -152,7 +156,7 @@ def score(
     trainer = build_trainer(config, hardware, bar, logger=False, enable_checkpointing=False, limit_test_batches=limit)
     (trainer.validate if split == "val" else trainer.test)(module, datamodule=data, verbose=False)
     # A `validation_step` of the user's names its values `val/…` on a test set too.
-    return latest_scores(trainer, split) or latest_scores(trainer, "val")
+    return latest_scores(module, split) or latest_scores(module, "val")
 
 
 # What W&B, MLflow, Comet and the others call the run to log to.
@@ -160,7 +164,7 @@ _RUN_ARGUMENTS = ("id", "run_id", "experiment_key", "version")
 
 
 def import_section(parts: dict[str, PartConfig | None], key: str, base: type) -> dict[str, type]:
-    """The loggers or callbacks that a config names, imported and checked against their arguments."""
+    """Returns the loggers or callbacks that a config names, imported and checked against their arguments."""
     classes = {}
     for name, part in parts.items():
         if part is not None:
@@ -180,7 +184,7 @@ def instantiate_section(
     *,
     monitor: tuple[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Those that write files do so in the run folder, unless their arguments say otherwise.
+    """Builds a config's loggers or callbacks. They write their files in the run folder, unless told otherwise.
 
     `versions` names the runs that outside loggers should continue. `monitor` is the run's score and its direction,
     for an `EarlyStopping` that names none.
@@ -207,14 +211,20 @@ def _taken_by(kind: type, arguments: dict[str, str]) -> dict[str, str]:
 
 
 def _mlflow_store(folder: Path) -> dict[str, str]:
-    """Lightning's default is a plain folder, which MLflow refuses."""
+    """Returns the arguments for a store that MLflow takes.
+
+    Lightning's default is a plain folder, which MLflow refuses.
+    """
     if uri := os.environ.get("MLFLOW_TRACKING_URI"):
         return {"tracking_uri": uri}
     return {"tracking_uri": f"sqlite:///{folder / 'mlflow.db'}", "artifact_location": str(folder / "mlartifacts")}
 
 
 class SafeCheckpointIO(CheckpointIO):
-    """Lightning's own writer copies over the old file when its temporary folder is on another disk."""
+    """Writes a checkpoint atomically.
+
+    Lightning copies over the old file when its temporary folder is on another disk.
+    """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         write_torch_file(Path(path), checkpoint)
@@ -226,8 +236,11 @@ class SafeCheckpointIO(CheckpointIO):
         Path(path).unlink(missing_ok=True)
 
 
-class _Mixed(MixedPrecision, SkippablePrecision):
-    """Lightning's refuses to clip for a fused optimizer, whose gradients it leaves scaled."""
+class _MixedPrecision(MixedPrecision, SkippablePrecision):
+    """Mixed precision that also clips for a fused optimizer.
+
+    Lightning's refuses, since it leaves those gradients scaled.
+    """
 
     clips_for_fused_optimizers = True
 
@@ -244,7 +257,7 @@ class _Mixed(MixedPrecision, SkippablePrecision):
 
 
 class _FixedScaler(torch.amp.GradScaler):
-    """Still skips a step that overflows, but never moves its scale."""
+    """A loss scaler that still skips a step that overflows, but never moves its scale."""
 
     def __init__(self, device: str, scale: float) -> None:
         super().__init__(device, init_scale=scale)
@@ -255,18 +268,21 @@ class _FixedScaler(torch.amp.GradScaler):
 
 
 def precision_plugin(precision: str, accelerator: str, loss_scale: float | str) -> Precision:
-    """Given as a plugin, since the Trainer's own flag turns fp16 into bf16 on a CPU."""
+    """Returns the precision as a plugin, since the Trainer's own flag turns fp16 into bf16 on a CPU."""
     if precision == "32-true":
         return SkippablePrecision()
     if precision == "bf16-mixed":
-        return _Mixed("bf16-mixed", accelerator)
+        return _MixedPrecision("bf16-mixed", accelerator)
     if isinstance(loss_scale, str):
-        return _Mixed("16-mixed", accelerator, torch.amp.GradScaler(accelerator))
-    return _Mixed("16-mixed", accelerator, _FixedScaler(accelerator, float(loss_scale)))
+        return _MixedPrecision("16-mixed", accelerator, torch.amp.GradScaler(accelerator))
+    return _MixedPrecision("16-mixed", accelerator, _FixedScaler(accelerator, float(loss_scale)))
 
 
 class SyncBatchNorm(TorchSyncBatchNorm):
-    """torch's own conversion drops the activation that timm builds into many of its batch norms."""
+    """Converts batch norms with timm.
+
+    torch's own conversion drops the activation that timm builds into many of them.
+    """
 
     def apply(self, model: nn.Module) -> nn.Module:
         return timm.layers.convert_sync_batchnorm(model)

@@ -17,7 +17,7 @@ SMALL = (-64, 63)
 """The integers whose two highest bits are equal, so that one of the two is free."""
 
 Limits = Callable[[Tensor], tuple[Tensor, Tensor]]
-"""From weights to the lowest and highest integer that each may become."""
+"""A function from weights to the lowest and highest integer that each may become."""
 
 _SMALLEST_SCALE = 1e-12
 # A power of two so small that rounding to its multiples leaves a float as it is.
@@ -25,7 +25,7 @@ _NO_ROUNDING = 2.0**-60
 
 
 def peak(values: Tensor) -> Tensor:
-    """The largest magnitude, without a copy of the values."""
+    """Returns the largest magnitude, without a copy of the values."""
     return torch.maximum(values.amax(), -values.amin())
 
 
@@ -34,7 +34,7 @@ def by_channel(scale: Tensor, weight: Tensor) -> Tensor:
 
 
 def max_scale(weight: Tensor, per_channel: bool = False) -> Tensor:
-    """max|w|/127, of each channel or of the whole tensor."""
+    """Returns max|w|/127, of each channel or of the whole tensor."""
     largest = weight.abs().amax(tuple(range(1, weight.ndim))) if per_channel else peak(weight).expand(len(weight))
     return (largest / LARGEST).clamp_min(_SMALLEST_SCALE)
 
@@ -75,12 +75,12 @@ class _RoundActivation(torch.autograd.Function):
 
 
 def round_weight(weight: Tensor, scale: Tensor) -> Tensor:
-    """What the weight's integers stand for. The gradient passes straight through."""
+    """Returns what the weight's integers stand for. The gradient passes straight through."""
     return _RoundWeight.apply(weight, scale)
 
 
 def round_activation(values: Tensor, limit: Tensor) -> Tensor:
-    """Round to 255 levels in ±`limit`; a limit of 0 means none. The gradient passes where nothing is clipped."""
+    """Rounds to 255 levels in ±`limit`; a limit of 0 means none. The gradient passes where nothing is clipped."""
     known = limit > 0
     scale, limit = torch.where(known, limit / LARGEST, _NO_ROUNDING), torch.where(known, limit, math.inf)
     # Half precision cannot tell 255 levels apart after the division.
@@ -88,7 +88,7 @@ def round_activation(values: Tensor, limit: Tensor) -> Tensor:
 
 
 def block_limits(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The constraint: the first seven weights of each block are small. The limits broadcast against `weight`."""
+    """Returns the limits that keep the first seven weights of each block small. They broadcast against `weight`."""
     # Where each channel starts a block, one channel's limits serve them all.
     rows = weight if math.prod(weight.shape[1:]) % BLOCK else weight[:1]
     last = torch.arange(rows.numel(), device=weight.device).view(rows.shape) % BLOCK == BLOCK - 1
@@ -97,7 +97,7 @@ def block_limits(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def full_limits(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """No constraint, for weights that carry no check bits."""
+    """Returns the whole range as limits, for weights that carry no check bits."""
     return weight.new_tensor(-LARGEST), weight.new_tensor(LARGEST)
 
 
@@ -106,19 +106,19 @@ def constrain(integers: Tensor, limits: Limits = block_limits) -> Tensor:
 
 
 def count_large(integers: Tensor) -> Tensor:
-    """How many of the weights break the constraint."""
+    """Returns how many of the weights break the constraint."""
     return (constrain(integers) != integers).sum()
 
 
 def project(weight: Tensor, scale: Tensor) -> Tensor:
-    """The nearest float weights that lie within the constraint's limits."""
+    """Returns the nearest float weights that lie within the constraint's limits."""
     low, high = block_limits(weight)
     return weight.clamp(low * by_channel(scale, weight), high * by_channel(scale, weight))
 
 
 @torch.no_grad()
 def throttle(weight: Tensor, scale: Tensor) -> Tensor:
-    """Move each float weight whose integer is large to the limit, in place. Returns the integers from before."""
+    """Moves each float weight whose integer is large to the limit, in place. Returns the integers from before."""
     steps = _steps(weight, scale)
     allowed = constrain(steps)
     torch.where(allowed == steps, weight, allowed.mul_(by_channel(scale, weight)), out=weight)
@@ -127,7 +127,7 @@ def throttle(weight: Tensor, scale: Tensor) -> Tensor:
 
 @torch.no_grad()
 def fit_scale(weight: Tensor, limits: Limits = block_limits) -> Tensor:
-    """Each channel's scale with the least squared error, when its integers are clamped to the limits."""
+    """Returns each channel's scale with the least squared error, when its integers are clamped to the limits."""
     rows = weight.flatten(1)
     # Pieces that stay in the cache, and start on a block.
     count = BLOCK * max(1, 2**17 // (BLOCK * rows.shape[1]))

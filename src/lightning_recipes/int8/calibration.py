@@ -1,4 +1,4 @@
-"""From a float network to a constrained one with no training: fitted scales, then ranges and biases from images."""
+"""Quantises a float network with no training: it fits the scales, then takes ranges and biases from images."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +20,7 @@ _BINS = 0x7F80
 
 @torch.no_grad()
 def fitted(network: nn.Module, limits: arithmetic.Limits = arithmetic.block_limits) -> nn.Module:
-    """A stored copy whose integers keep to the limits, with the scales at which that costs the least."""
+    """Returns a stored copy whose integers keep to the limits, with the scales at which that costs the least."""
     integers, scales = [], []
     for layer in weighted_layers(network):
         scales.append(arithmetic.fit_scale(layer.weight, limits))
@@ -29,7 +29,7 @@ def fitted(network: nn.Module, limits: arithmetic.Limits = arithmetic.block_limi
 
 
 def calibrate(network: nn.Module, original: nn.Module, normalize: nn.Module, batches: Sequence[Tensor]) -> None:
-    """Set a stored network's ranges, unless it has them, and correct its biases. With no images, nothing changes."""
+    """Sets a stored network's ranges, unless it has them, and correct its biases. With no images, nothing changes."""
     if not batches:
         return
     shown = partial(progress, batches, unit="batch", leave=False, delay=2)
@@ -42,7 +42,7 @@ def calibrate(network: nn.Module, original: nn.Module, normalize: nn.Module, bat
 
 @torch.no_grad()
 def measure_ranges(network: nn.Module, normalize: nn.Module, batches: Iterable[Tensor]) -> None:
-    """Set the ranges of a stored network whose activations are still float."""
+    """Sets the ranges of a stored network whose activations are still float."""
     counts: dict[Range, Tensor] = {}
 
     def watch(part: Range, values: Tensor, _: Tensor) -> None:
@@ -61,7 +61,7 @@ def measure_ranges(network: nn.Module, normalize: nn.Module, batches: Iterable[T
 
 @torch.no_grad()
 def correct_biases(network: nn.Module, original: nn.Module, normalize: nn.Module, batches: Iterable[Tensor]) -> None:
-    """Take out the mean error that rounding adds to each channel (Nagel et al., "Data-Free Quantization").
+    """Takes out the mean error that rounding adds to each channel (Nagel et al., "Data-Free Quantization").
 
     Each layer is compared with its original on the original's input. The correction goes into the layer's bias,
     or else into the batch norm that takes its output.
@@ -97,7 +97,7 @@ def correct_biases(network: nn.Module, original: nn.Module, normalize: nn.Module
 
 @contextmanager
 def _watching(layers: Iterable[nn.Module], watch: Callable[[Any, Tensor, Tensor], None]) -> Iterator[None]:
-    """Show `watch` each layer with its input and its output."""
+    """Shows `watch` each layer with its input and its output."""
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(
@@ -113,7 +113,7 @@ def _histogram(values: Tensor) -> Tensor:
 
 
 def best_limit(counts: Tensor, peak: Tensor) -> Tensor:
-    """The limit with the least squared error: a lower one rounds more finely and clips more."""
+    """Returns the limit with the least squared error: a lower one rounds more finely and clips more."""
     used = counts.nonzero()[:, 0]
     values, weights = used.to(torch.int16).view(torch.bfloat16).double(), counts[used].double()
     limits = peak.cpu().double() * torch.linspace(1, 0.1, 91, dtype=torch.float64)[:, None]

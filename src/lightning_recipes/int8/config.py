@@ -9,8 +9,8 @@ from lightning_recipes.schema.recipe import ModelConfig
 from lightning_recipes.schema.section import Duration, Fraction, Section
 
 
-def unusable_trick(ema: EmaConfig, head: HeadConfig) -> str | None:
-    """Why these settings of classification cannot work here, if they cannot."""
+def unsupported_setting(ema: EmaConfig, head: HeadConfig) -> str | None:
+    """Returns why these settings of classification cannot work here, if they cannot."""
     if ema.decay:
         return "ema.decay cannot be used with int8: an average of the weights has no scales or ranges. Set it to null."
     if head.probe:
@@ -28,11 +28,11 @@ class QuantConfig(Section):
     float_phase: Duration = 0
     """The span at the start of the run that trains in float."""
     target: Fraction | Literal["start"] | None = "start"
-    """`wot`: the top-1 at which to stop. `start` is the starting network's int8 score; `null` never stops early."""
+    """The top-1 at which `wot` stops. `start` is the starting network's int8 score; `null` never stops early."""
     beta: NonNegativeFloat = 0.0015
-    """`admm`: β in the penalty β/2·‖W − Z + U‖². A short run needs a far larger one."""
+    """The β in ADMM's penalty β/2·‖W − Z + U‖². A short run needs a far larger one."""
     updates_per_epoch: PositiveInt = 5
-    """`admm`: how often Z and U are updated."""
+    """The number of times in an epoch that ADMM updates Z and U."""
 
     @model_validator(mode="after")
     def _target_has_a_use(self) -> "QuantConfig":
@@ -43,12 +43,12 @@ class QuantConfig(Section):
 
 class Int8Config(ClassificationConfig):
     model: ModelConfig = Field(default_factory=lambda: ModelConfig(name="resnet18", pretrained=True))
-    """By default the network of the run that `init_from` names, or else torchvision's pretrained ResNet-18."""
+    """The default is the network of the run that `init_from` names, or else torchvision's pretrained ResNet-18."""
     quant: QuantConfig = Field(default_factory=QuantConfig)
 
     @model_validator(mode="after")
-    def _tricks_can_work(self) -> "Int8Config":
-        if reason := unusable_trick(self.ema, self.head):
+    def _settings_can_work(self) -> "Int8Config":
+        if reason := unsupported_setting(self.ema, self.head):
             raise ValueError(reason)
         if self.data.multi_label:
             raise ValueError("Int8 training needs one label an image. For tags, use `export precision=int8`.")

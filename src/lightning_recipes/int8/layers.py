@@ -1,4 +1,4 @@
-"""Turning a network's convolutions and linear layers into 8-bit ones: simulated for training, or stored.
+"""Turns a network's convolutions and linear layers into 8-bit ones: simulated for training, or stored.
 
 A layer keeps its own class beneath ours, so whatever its `forward` does with `self.weight` still happens.
 """
@@ -76,7 +76,7 @@ class Int8Layer(Measured):
         return self.unrounded(self.input(values) if self.enabled else values)
 
     def unrounded(self, values: Tensor) -> Tensor:
-        """The output for an input that is taken as it is."""
+        """Returns the output for an input that is taken as it is."""
         return super().forward(values)
 
 
@@ -124,7 +124,7 @@ def layers_of_type(network: nn.Module, kind: type[M]) -> list[M]:
 
 
 def weighted_layers(network: nn.Module) -> list[Any]:
-    """The convolutions and linear layers. A network that keeps matrices anywhere else is refused."""
+    """Returns the convolutions and linear layers. A network that keeps matrices anywhere else is refused."""
     found = [layer for layer in network.modules() if isinstance(layer, _WEIGHTED)]
     own = {tensor for layer in found for name, tensor in layer.named_parameters() if name in ("weight", "master")}
     others = [name for name, tensor in network.named_parameters() if tensor.squeeze().ndim > 1 and tensor not in own]
@@ -144,7 +144,7 @@ def measure_norms(network: nn.Module) -> None:
 
 
 def simulate(network: nn.Module) -> None:
-    """Make a float or a stored network trainable in int8, in place. A stored one keeps its scales and ranges."""
+    """Makes a float or a stored network trainable in int8, in place. A stored one keeps its scales and ranges."""
     for layer in weighted_layers(network):
         if isinstance(layer, Simulated):
             continue
@@ -176,7 +176,7 @@ def set_enabled(network: nn.Module, enabled: bool) -> None:
 def stored_copy(
     network: nn.Module, integers: Sequence[Tensor] | None = None, scales: Sequence[Tensor] | None = None
 ) -> nn.Module:
-    """The network with real integers, in eval mode. It shares all its other tensors with the original.
+    """Returns the network with real integers, in eval mode. It shares all its other tensors with the original.
 
     `integers` and `scales` hold a tensor for each weighted layer. By default they are the network's own.
     """
@@ -197,7 +197,7 @@ def stored_copy(
 
 @torch.no_grad()
 def update_ranges(ranges: Iterable[Range], momentum: float) -> None:
-    """Move each limit towards the peak that any rank has seen since the last call, or start it there."""
+    """Moves each limit towards the peak that any rank has seen since the last call, or starts it there."""
     limits, peaks = zip(*((part.limit, part.peak) for part in ranges), strict=True)
     old, seen = torch.stack(limits), torch.stack(peaks).nan_to_num(0, 0)
     if ranks.world_size() > 1:

@@ -22,7 +22,7 @@ from lightning_recipes.core.scoring import Records, compute_on_full_set
 from lightning_recipes.data.samples import images_and_labels
 from lightning_recipes.int8 import arithmetic, layers
 from lightning_recipes.int8.arithmetic import project
-from lightning_recipes.int8.config import QuantConfig, unusable_trick
+from lightning_recipes.int8.config import QuantConfig, unsupported_setting
 from lightning_recipes.int8.layers import Simulated
 from lightning_recipes.networks.probing import evaluating
 from lightning_recipes.schema.section import checked
@@ -51,7 +51,7 @@ class Int8Module(ClassificationModule):
         **others: Any,
     ) -> None:
         super().__init__(network, num_classes, **others)
-        if reason := unusable_trick(self.ema_config, self.head_config):
+        if reason := unsupported_setting(self.ema_config, self.head_config):
             raise RecipeError(reason)
         self.quant = checked(QuantConfig, quant, "quant.")
         has_scales = layers.is_stored(self.network)
@@ -65,8 +65,8 @@ class Int8Module(ClassificationModule):
         self.began: int | None = None
         """The step after which training was in int8."""
         self.start_scores: dict[str, float] = {}
-        """Of the network at that point: `top1_float`, and `top1_start` in int8."""
-        self._scored: dict[str, nn.Module] = {}
+        """The network's scores at that point: `top1_float`, and `top1_start` in int8."""
+        self._scored_networks: dict[str, nn.Module] = {}
         layers.set_enabled(self.network, not self.in_float_phase)
 
     @property
@@ -83,10 +83,13 @@ class Int8Module(ClassificationModule):
         """The top-1 on the first validation set at which throttling stops."""
         if self.quant.mode != "wot":
             return None
-        return _first(self.start_scores, "top1_start") if self.quant.target == "start" else self.quant.target
+        return _on_first_set(self.start_scores, "top1_start") if self.quant.target == "start" else self.quant.target
 
     def stored_network(self, constrained: bool | None = None) -> nn.Module:
-        """The network with real integers, as it is scored and saved. In WOT and ADMM they meet the constraint."""
+        """Returns the network with real integers, as it is scored and saved.
+
+        In WOT and ADMM they meet the constraint.
+        """
         return self._stored(self.network, constrained)
 
     def _stored(self, network: nn.Module, constrained: bool | None) -> nn.Module:
@@ -101,7 +104,7 @@ class Int8Module(ClassificationModule):
         return [arithmetic.quantize(layer.master, layer.scale) for layer in self.layers]
 
     def _count_large(self) -> Tensor:
-        """Before this step's clamping, if it had any."""
+        """Counts the weights that break the constraint, before any clamping in this step."""
         return torch.stack([arithmetic.count_large(tensor) for tensor in self._unclamped or self._integers()]).sum()
 
     @torch.no_grad()
@@ -133,19 +136,19 @@ class Int8Module(ClassificationModule):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self.began is None and self._float_phase_is_over():
-            self._begin(images_and_labels(batch)[0])
+            self._begin_int8(images_and_labels(batch)[0])
         self.competes_for_best = not self.in_float_phase
         super().on_train_batch_start(batch, batch_idx)
 
     def _float_phase_is_over(self) -> bool:
-        """At the latest it ends before the last step."""
+        """Returns whether training in int8 should begin. At the latest it does so before the last step."""
         span = self.quant.float_phase
         if span and math.isinf(self.duration_unit):  # A loader with no length still has epochs.
             return self.current_epoch >= span
         return not span or self.global_step >= min(round(span * self.duration_unit), self.total_steps - 1)
 
-    def _begin(self, images: Tensor) -> None:
-        """Start the ranges from the first batch, and score the network as it is before any step in int8."""
+    def _begin_int8(self, images: Tensor) -> None:
+        """Starts the ranges from the first batch, and scores the network as it is before any step in int8."""
         self.began = self.global_step
         if self.trainer.world_size > 1:
             for buffer in self.network.buffers():  # Each rank's batch norms have seen another last batch.
@@ -163,21 +166,21 @@ class Int8Module(ClassificationModule):
         total = sum(layer.master.numel() for layer in self.layers)
         text = f"Int8     {int(self._count_large()):,} of {total:,} weights are large"
         if self.start_scores:
-            in_float, in_int8 = (_first(self.start_scores, f"top1_{name}") for name in ("float", "start"))
+            in_float, in_int8 = (_on_first_set(self.start_scores, f"top1_{name}") for name in ("float", "start"))
             text += f"; top-1 is {in_float:.4f} in float and {in_int8:.4f} in int8"
             text += "" if self.target is None else f"; throttling stops at {self.target:.4f}"
         say(text)
 
     def _score_start(self) -> dict[str, float]:
-        """Lightning can validate only after a step, so this goes through the validation sets by itself."""
+        """Scores the validation sets by itself, since Lightning can validate only after a step."""
         trainer = self.trainer
         internals.load_validation_data(trainer)
-        self._scored = {"start": self.stored_network(constrained=False), "float": self.network}
+        self._scored_networks = {"start": self.stored_network(constrained=False), "float": self.network}
         loaders = CombinedLoader(trainer.val_dataloaders).flattened
         for position, (loader, count) in enumerate(zip(loaders, trainer.num_val_batches, strict=True)):
             for batch in islice(loader, None if math.isinf(count) else int(count)):
                 self.score_batch(trainer.strategy.batch_to_device(batch), position)
-        sets, self._scored = self.gather_records(), {}
+        sets, self._scored_networks = self.gather_records(), {}
         return {
             f"{name}/{key}": top1
             for name, records in sets.items()
@@ -195,7 +198,7 @@ class Int8Module(ClassificationModule):
         return super().logs_step() or self.global_step - 1 == self.began or self._updates_admm()
 
     def after_step(self) -> None:
-        """What follows each step of the optimizer. It does not wait for the device."""
+        """Updates the ranges, and then rescales or throttles, after each step. It does not wait for the device."""
         self._unclamped = None
         if not self.in_float_phase:
             layers.update_ranges(layers.layers_of_type(self.network, layers.Range), self.quant.range_momentum)
@@ -222,7 +225,7 @@ class Int8Module(ClassificationModule):
     def on_train_end(self) -> None:
         if self.admm is not None and self._unclamped is None:  # A callback stopped the run early.
             self._throttle()
-        top1, target = _first(self.scores, "top1"), self.target
+        top1, target = _on_first_set(self.scores, "top1"), self.target
         if top1 is not None and target is not None and top1 < target:
             warn(f"Throttling ended at a top-1 of {top1:.4f}, below its target of {target:.4f}.")
 
@@ -256,15 +259,15 @@ class Int8Module(ClassificationModule):
     def on_validation_epoch_start(self) -> None:
         super().on_validation_epoch_start()
         if self.in_float_phase:
-            self._scored = {"float": self.network}
+            self._scored_networks = {"float": self.network}
             return
         unclamped = layers.stored_copy(self.network, self._unclamped)
-        self._scored = {"int8": unclamped, "constrained": self.stored_network(constrained=True)}
+        self._scored_networks = {"int8": unclamped, "constrained": self.stored_network(constrained=True)}
 
     def measure(self, batch: Any) -> Records:
         images, labels = images_and_labels(batch)
         images, records = self.normalized(images), {"label": labels}
-        for name, network in self._scored.items():
+        for name, network in self._scored_networks.items():
             logits = all_logits(network(images))[0]
             record = metrics.record(logits, labels)
             records[f"guess_{name}"] = record["guesses"][:, 0]
@@ -288,8 +291,8 @@ class Int8Module(ClassificationModule):
 
     def on_validation_epoch_end(self) -> None:
         super().on_validation_epoch_end()
-        self._scored = {}
-        top1, target = _first(self.scores, "top1"), self.target
+        self._scored_networks = {}
+        top1, target = _on_first_set(self.scores, "top1"), self.target
         fitting = self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
         if fitting and top1 is not None and target is not None and top1 >= target:
             say(f"Throttling has reached its target of {target:.4f}.")
@@ -301,13 +304,16 @@ def _top1s(top1: Any, records: Records) -> dict[str, float]:
     return {f"top1_{name}": compute_on_full_set(top1, guess, records["label"]) for name, guess in guesses.items()}
 
 
-def _first(scores: Mapping[str, float], metric: str) -> float | None:
-    """The first set's."""
+def _on_first_set(scores: Mapping[str, float], metric: str) -> float | None:
+    """Returns a metric's score on the first set."""
     return next((score for name, score in scores.items() if name.endswith(f"/{metric}")), None)
 
 
 class Admm(nn.Module):
-    """For each layer's master weights W: Z, which meets the constraint, and U, the running sum of W − Z."""
+    """The state of ADMM, which draws each layer's master weights W towards the constraint.
+
+    Z meets the constraint, and U is the running sum of W − Z.
+    """
 
     def __init__(self, layers: Sequence[Simulated], beta: float) -> None:
         super().__init__()
@@ -325,7 +331,7 @@ class Admm(nn.Module):
             z.copy_(project(layer.master, layer.scale))
 
     def penalty(self) -> Tensor:
-        """β/2·‖W − Z + U‖²."""
+        """Returns β/2·‖W − Z + U‖²."""
         return (
             self.beta / 2 * torch.stack([(layer.master - z + u).square().sum() for layer, z, u in self._each()]).sum()
         )

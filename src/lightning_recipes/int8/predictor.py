@@ -13,7 +13,7 @@ _INT8_TOLERANCE = 0.25
 
 
 def with_integers(form: OnnxForm, network: nn.Module) -> OnnxForm:
-    """The form of a predictor whose network is a stored one."""
+    """Returns the form of a predictor whose network is a stored one."""
     from lightning_recipes.int8.qdq import write_integers  # ONNX is slow to import.
 
     rounds = rounds_activations(network)
@@ -30,7 +30,7 @@ class Int8Classifier(Classifier):
         return with_integers(super().onnx_form(), self.network)
 
     def plain_weights(self) -> dict[str, Tensor]:
-        """The rounded weights as floats, without scales and ranges."""
+        """Returns the rounded weights as floats, without scales and ranges."""
         weights = super().plain_weights()
         for name, layer in self.network.named_modules():
             if isinstance(layer, Range):

@@ -1,4 +1,4 @@
-"""From the marks that stored layers leave in an ONNX graph to quantise and dequantise nodes.
+"""Turns the marks that stored layers leave in an ONNX graph into quantise and dequantise nodes.
 
 A runtime computes a layer in integers only if all that enters and leaves it is quantised. So each batch norm is
 folded into the scales of the layer before it, biases become int32, and layers' outputs get grids too.
@@ -127,7 +127,7 @@ class _Rewrite:
         return _Grid(scale, 0 if _is_never_negative(_source(mark)) else _MIDDLE)
 
     def _write_layer(self, mark: ir.Node, rounded: dict[ir.Value, _Grid]) -> ir.Value | None:
-        """Write a weight and its bias. Returns the layer's output if it can run in integers."""
+        """Writes a weight and its bias. Returns the layer's output if it can run in integers."""
         integers, scale = _known(mark, 0), _known(mark, 1).astype(np.float64)
         layer = _only_consumer(mark.outputs[0], ("Conv", "Gemm"))
         bias = _array(layer.inputs[2]) if layer is not None and any(layer.inputs[2:]) else np.zeros(len(scale))
@@ -158,7 +158,7 @@ class _Rewrite:
         return self._add("DequantizeLinear", *map(self._constant, arrays), axis=0)
 
     def _fold_norm(self, output: ir.Value) -> tuple[np.ndarray, np.ndarray] | None:
-        """Remove the batch norm that alone takes this output, and return what it multiplied by and added."""
+        """Removes the batch norm that alone takes this output, and returns what it multiplied by and added."""
         norm = _only_consumer(output, ("BatchNormalization",))
         if norm is None or any(_array(value) is None for value in norm.inputs[1:]):
             return None
@@ -170,7 +170,7 @@ class _Rewrite:
         return gain, bias - mean * gain
 
     def _choose_output_grid(self, output: ir.Value) -> None:
-        """That of the layer that the output goes to, if it reaches one unchanged; else one from its own span."""
+        """Gives an output the grid of the layer that it reaches unchanged, if any, or else one from its own span."""
         path = [output]
         while path[-1] not in self.grids and (node := _only_consumer(path[-1], _COMMUTING)):
             path.append(node.outputs[0])
@@ -182,7 +182,7 @@ class _Rewrite:
             self.grids[path[rectified]] = _Grid(span / 255, 0) if rectified else _Grid(span / LARGEST, _MIDDLE)
 
     def _carry(self, value: ir.Value, grid: _Grid) -> ir.Value:
-        """Quantise a value, and give it back to all that take it except the marks. Returns its integers."""
+        """Quantises a value, and gives it back to all that take it except the marks. Returns its integers."""
         uses = [use for use in value.uses() if use.node.domain != MARKS]
         integers = self._convert("QuantizeLinear", value, grid)
         for node, position in uses:

@@ -1,6 +1,7 @@
-"""The protected file: a checksummed JSON header, the weights under the in-place code, and the other tensors.
+"""The error-correcting codes over blocks of eight bytes, and the protected file that uses them.
 
-docs/int8.md gives the layout. Each tensor starts on a block, and zeros fill its last one.
+A stored array starts with its blocks, and any separate check bytes follow, one for each block. The codes that
+correct are Hsiao's: each bit has its own syndrome of odd weight, so two flips never look like none or like one.
 """
 
 import json
@@ -39,7 +40,7 @@ class Code(ABC):
     """Takes and gives flat uint8 arrays of whole blocks, and never changes its argument."""
 
     check_bytes = 0
-    """For each block."""
+    """The number of separate check bytes for each block."""
 
     @property
     def space_cost(self) -> float:
@@ -83,7 +84,7 @@ class Parity(Code):
 
 
 def _pieces(words: np.ndarray) -> Iterator[slice]:
-    """Spans that stay in the cache over several passes."""
+    """Returns spans that stay in the cache over several passes."""
     size = 2**14
     return (slice(start, start + size) for start in range(0, len(words), size))
 
@@ -166,7 +167,7 @@ SCHEMES: dict[str, Code] = {"none": Unprotected(), "parity": Parity(), "secded":
 
 
 def random_flips(bits: int, rate: float, generator: np.random.Generator) -> np.ndarray:
-    """The positions, in order, of the bits that flip when each does so with the chance `rate`."""
+    """Returns the positions, in order, of the bits that flip when each does so with the chance `rate`."""
     found, last = [_NONE], -1
     while rate and last < bits:
         # The gaps between flips are geometric, so the work follows their count and not the array's size.
@@ -181,6 +182,9 @@ def flipped(stored: np.ndarray, positions: np.ndarray) -> np.ndarray:
     np.bitwise_xor.at(result, positions >> 3, (1 << (positions & 7)).astype(np.uint8))
     return result
 
+
+# The protected file: a checksummed JSON header, the weights under the in-place code, and the other tensors.
+# docs/int8.md gives the layout. Each tensor starts on a block, and zeros fill its last one.
 
 FORMAT_VERSION = 1
 KIND = "protected"
@@ -228,12 +232,12 @@ def _bytes(tensor: Tensor) -> np.ndarray:
 
 
 def to_blocks(tensors: Iterable[Tensor]) -> np.ndarray:
-    """The tensors' bytes in logical order."""
+    """Returns the tensors' bytes in logical order."""
     return np.concatenate([np.pad(data, (0, -len(data) % BLOCK)) for data in map(_bytes, tensors)])
 
 
 def from_blocks(data: np.ndarray, forms: Iterable[tuple[torch.dtype, Sequence[int]]]) -> list[Tensor]:
-    """Views of `data`, one for each type and shape."""
+    """Returns views of `data`, one for each type and shape."""
     tensors, start = [], 0
     for dtype, shape in forms:
         size = math.prod(shape) * dtype.itemsize
@@ -247,7 +251,7 @@ def is_weight(key: str) -> bool:
 
 
 def write_protected(path: Path, state: Mapping[str, Tensor], description: Description, calibrated: bool) -> None:
-    """`state` is that of a stored network that meets the constraint."""
+    """Writes the protected file, from the state of a stored network that meets the constraint."""
     parts, bodies = [], []
     for (name, code), weights in zip(_CODES.items(), (True, False), strict=True):
         tensors = {key: tensor for key, tensor in state.items() if is_weight(key) == weights}
@@ -271,7 +275,7 @@ def _checksum(tensor: Tensor) -> int:
 
 
 def is_protected(path: Path) -> bool:
-    """A flip or two in the magic still counts, so that the file is called damaged and not foreign."""
+    """Checks the file's magic. A flip or two in it still counts, so that the file is called damaged and not foreign."""
     try:
         with path.open("rb") as file:
             start = file.read(len(_MAGIC))
@@ -299,7 +303,7 @@ def _read_header(path: Path, raw: bytes) -> tuple[_Header, int]:
 
 
 def read_protected(path: Path) -> Checkpoint:
-    """Check and decode the file. What had to be repaired is in the result's `notes` and `details`."""
+    """Checks and decodes the file. The result's `notes` and `details` say what had to be repaired."""
     raw = path.read_bytes()
     header, start = _read_header(path, raw)
     state: dict[str, Tensor] = {}

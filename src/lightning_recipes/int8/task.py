@@ -49,7 +49,7 @@ class Int8(Classification):
 
     @classmethod
     def inherited(cls, config: Any) -> dict[str, Any]:
-        """A run of ours brings its network, crops and loss; also its data, unless other data is named."""
+        """Takes the network, crops and loss from a run of ours; also its data, unless other data is named."""
         if not config.init_from:
             return {}
         path = Path(config.init_from)
@@ -83,7 +83,7 @@ class Int8(Classification):
         return origin.facts if origin and _is_classifier(origin) else None
 
     def network(self, spec: InputSpec, facts: ClassificationFacts, *, pretrained: bool) -> nn.Module:
-        """Published weights are float. Those that are about to come from one of this task's files are integers."""
+        """Builds a float network for published weights, and one of integers for those from one of this task's files."""
         network = super().network(spec, facts, pretrained=pretrained)
         return network if pretrained else stored_copy(network).train()
 
@@ -133,6 +133,7 @@ def _note_if_float(network: nn.Module) -> None:
 
 
 def weight_histogram(network: nn.Module) -> Chart:
+    """Charts the integers for the report. The count of large weights over time is among its curves already."""
     first, last = torch.zeros(2, 256, dtype=torch.int64)
     for layer in layers_of_type(network, Stored):
         values = layer.integers.flatten().long() + LARGEST + 1

@@ -1,4 +1,4 @@
-"""The re-identification DataModule."""
+"""The re-identification DataModule, with its samples, augmentation and P×K batches."""
 
 from __future__ import annotations
 
@@ -223,7 +223,7 @@ class RetrievalSamples(Samples):
         }
 
     def path(self, index: int) -> str:
-        """Within the folder of the queries or of the gallery."""
+        """Returns an image's path within the folder of the queries or of the gallery."""
         position = int(self.order[index]) - self.gallery_start
         return self.gallery_files.name(position) if position >= 0 else self.query_files.name(int(self.order[index]))
 
@@ -232,7 +232,7 @@ class RetrievalSamples(Samples):
         return f"{len(self.query_files):,} {self.name} queries in a gallery of {len(self.gallery_files):,}{mode}"
 
     def check(self, findings: Findings) -> None:
-        """List what would make the scores meaningless."""
+        """Lists what would make the scores meaningless."""
         unmatched = int((~has_match(self.queries, self.gallery)).sum())
         if len(np.unique(self.gallery.identities)) < 2:
             findings.errors.append(
@@ -255,6 +255,7 @@ _ERASED_AREA, _ERASED_ASPECT = (0.02, 0.4), (0.3, 1 / 0.3)
 
 
 def for_training(image: Image.Image, spec: InputSpec, config: AugmentConfig) -> Tensor:
+    """Augments a training image, and returns it as a uint8 tensor."""
     pixels = for_scoring(image, spec)
     flip, erase = torch.rand(2).tolist()
     if flip < config.flip:
@@ -269,7 +270,10 @@ def for_training(image: Image.Image, spec: InputSpec, config: AugmentConfig) -> 
 
 
 def _warped(pixels: Tensor, strength: float) -> Tensor:
-    """torchvision's RandomAffine fills with one colour, which would draw an edge on any other background."""
+    """Warps at random.
+
+    torchvision's RandomAffine fills with one colour, which draws an edge on any other background.
+    """
     matrix = torch.eye(2, 3) + strength * (2 * torch.rand(2, 3) - 1)
     grid = functional.affine_grid(matrix[None], [1, *pixels.shape], align_corners=False)
     warped = functional.grid_sample(pixels[None].float(), grid, padding_mode="border", align_corners=False)
@@ -277,7 +281,10 @@ def _warped(pixels: Tensor, strength: float) -> Tensor:
 
 
 class IdentityBatches:
-    """An epoch cuts each identity's images into groups of K, and repeats those of one that has fewer."""
+    """Orders the samples as P×K batches: P different identities with K images each.
+
+    An epoch cuts each identity's images into groups of K, and repeats those of one that has fewer.
+    """
 
     def __init__(self, labels: np.ndarray, batch_size: int, per_identity: int) -> None:
         """`labels` use every number from 0 up."""
@@ -315,7 +322,7 @@ class IdentityBatches:
         return by_identity[(self.counts.cumsum() - self.counts)[owners[dealt]] + positions].ravel()
 
     def _deal(self, owners: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        """Steps × P groups. Each round gives every batch one group; an identity's groups are consecutive."""
+        """Returns steps × P groups. Each round gives every batch one group; an identity's groups are consecutive."""
         dealt = np.empty((self.steps, self.identities), np.int64)
         for turn in range(self.identities):
             groups = np.arange(turn * self.steps, (turn + 1) * self.steps)

@@ -1,4 +1,4 @@
-"""What an embedding's checkpoint knows beside its weights: the identities, the input and the threshold."""
+"""The facts that an embedding's checkpoint holds beside its weights: the identities, the input and the threshold."""
 
 from torch import nn
 
@@ -14,13 +14,13 @@ class ReidFacts(Facts):
     num_classes: int = 0
     """The rows of the head."""
     model_id: ModelId | None = None
-    """Of the weights that are saved with these facts."""
+    """The identifier of the weights that are saved with these facts."""
     calibration: Calibration | None = None
-    """What turns a false-accept rate into a threshold, where those very weights were validated."""
+    """The curves that turn a false-accept rate into a threshold, if the same weights were validated."""
 
 
 def whole_person(base: InputSpec) -> InputSpec:
-    """A network's spec for crops of people, which are tall and must not be cut."""
+    """Returns a network's spec for crops of people, which are tall and must not be cut."""
     return base.overridden(size=(256, 128), resize="squash", crop_ratio=1.0)
 
 
@@ -30,7 +30,10 @@ def spec_for(config: ReidDataConfig, base: InputSpec) -> InputSpec:
 
 
 def model_id_for(network: nn.Module, spec: InputSpec, flip: bool, saved: ModelId | None) -> ModelId:
-    """An export has its weights and its flip in its graph, and so goes by the identity that was `saved` with it."""
+    """Identifies a model.
+
+    An export has its weights and flip in its graph, so it keeps the identifier `saved` with it.
+    """
     if not isinstance(network, OnnxNetwork):
         return ModelId.of(network, spec, flip)
     saved = saved or ModelId(weights=f"{network.crc32:08x}")

@@ -1,4 +1,4 @@
-"""Retrieval and verification scores as torchmetrics `Metric`s, and the first also as a function."""
+"""The retrieval and verification scores as torchmetrics `Metric`s, and k-reciprocal re-ranking."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +29,7 @@ def retrieval_scores(
     query_cameras: Any = None,
     gallery_cameras: Any = None,
 ) -> dict[str, float]:
-    """`rank1`, `rank5`, `rank10`, `map` and `minp` by cosine similarity, from tensors or arrays.
+    """Returns `rank1`, `rank5`, `rank10`, `map` and `minp` by cosine similarity, from tensors or arrays.
 
     Left out of a query's gallery are junk (identity -1) and images of its own identity and camera. Ties go to
     the earlier image. `count` is the queries scored, and `unmatched` those that have no possible match.
@@ -58,7 +58,7 @@ def label_table(
 
 
 def sides_of(table: Tensor) -> tuple[np.ndarray, np.ndarray, tuple[Labels, Labels]]:
-    """The rows of a `label_table` that are queries, those that are the gallery, and the labels of both."""
+    """Returns the rows of a `label_table` that are queries, those that are the gallery, and the labels of both."""
     identities, cameras, is_query, in_gallery = table.T.numpy(force=True)
     cameras = np.where(cameras == _NO_CAMERA, _NO_CAMERA - np.arange(len(cameras)), cameras)
     queries, gallery = np.flatnonzero(is_query), np.flatnonzero(in_gallery)
@@ -87,18 +87,18 @@ class _EmbeddingScores(Metric):
         is_query: Tensor | None = None,
         in_gallery: Tensor | None = None,
     ) -> None:
-        """By default each image is both a query and in the gallery, and has a camera of its own."""
+        """Adds a batch. By default each image is both a query and in the gallery, and has a camera of its own."""
         self.embeddings.append(embeddings)
         self.labels.append(label_table(identities, cameras, is_query, in_gallery))
 
     def _features(self) -> Tensor:
-        """One part is not copied: it may take gigabytes."""
+        """Returns all the embeddings. A single part is not copied, since it may take gigabytes."""
         is_whole = isinstance(self.embeddings, list) and len(self.embeddings) == 1
         return self.embeddings[0] if is_whole else dim_zero_cat(self.embeddings)
 
 
 class RetrievalScores(_EmbeddingScores):
-    """`retrieval_scores` as a Metric: `update` takes embeddings, and `compute` gives a mapping of scores.
+    """Computes `retrieval_scores` as a Metric: `update` takes embeddings, and `compute` gives a mapping of scores.
 
     Args:
         scoring: The `scoring.*` keys of a recipe. With `rerank`, scores such as `map_reranked` are added.
@@ -150,7 +150,11 @@ def _as_tensors(scores: Mapping[str, float]) -> dict[str, Tensor]:
 def reranked_similarity(
     features: Tensor, queries: np.ndarray, gallery: np.ndarray, config: ScoringConfig
 ) -> Similarity:
-    """1 − the re-ranked distance. `queries` and `gallery` index `features`, and may share images."""
+    """Returns 1 − the distance after k-reciprocal re-ranking (Zhong et al., 2017).
+
+    `queries` and `gallery` index `features`, and may share images. The matrices are sparse, so that no images × images
+    array is held.
+    """
     features = functional.normalize(features.float())
     nearest, farthest = _neighbours(features, max(config.rerank_k1 + 1, config.rerank_k2))
     codes = _encode(features, farthest, _expanded(nearest, config.rerank_k1))
@@ -168,7 +172,7 @@ def reranked_similarity(
 
 
 def _neighbours(features: Tensor, count: int) -> tuple[np.ndarray, Tensor]:
-    """Each image's nearest, itself first, and its squared distance to the farthest."""
+    """Returns each image's nearest, itself first, and its squared distance to the farthest."""
     # Filled in place: small results that lay between the large freed blocks would keep malloc from reusing those.
     nearest = torch.empty(len(features), min(count, len(features)), dtype=torch.int64)
     farthest = features.new_empty(len(features))
@@ -187,7 +191,7 @@ def _links(nearest: np.ndarray) -> sparse.csr_array:
 
 
 def _expanded(nearest: np.ndarray, k: int) -> sparse.csr_array:
-    """Each image's reciprocal neighbours, joined by their own closer ones where over two thirds are shared."""
+    """Returns each image's reciprocal neighbours, joined by their own closer ones where over two thirds are shared."""
     wide, close = (links.multiply(links.T) for links in (_links(nearest[:, : n + 1]) for n in (k, round(k / 2))))
     shared = (wide @ close.T).multiply(wide).tocsr()
     shared.data = (3 * shared.data > 2 * close.sum(1)[shared.indices]).astype(np.float32)
@@ -195,7 +199,7 @@ def _expanded(nearest: np.ndarray, k: int) -> sparse.csr_array:
 
 
 def _encode(features: Tensor, farthest: Tensor, members: sparse.csr_array) -> sparse.csr_array:
-    """Rows that sum to 1, with more weight on nearer members."""
+    """Returns rows that sum to 1, with more weight on nearer members."""
     rows, columns = members.nonzero()
     cosines = features.new_empty(len(rows))
     for span in chunks(len(rows), features.shape[1]):
@@ -206,7 +210,7 @@ def _encode(features: Tensor, farthest: Tensor, members: sparse.csr_array) -> sp
 
 
 def _intersection(codes: sparse.csr_array, query: int, gallery: sparse.csc_array) -> np.ndarray:
-    """The sum of the element-wise minimum of the query's code and each gallery image's."""
+    """Returns the sum of the element-wise minimum of the query's code and each gallery image's."""
     own = slice(*codes.indptr[query : query + 2])
     theirs = gallery[:, codes.indices[own]]
     smaller = np.minimum(theirs.data, np.repeat(codes.data[own], np.diff(theirs.indptr)))

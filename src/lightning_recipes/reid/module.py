@@ -64,7 +64,7 @@ class ReidModule(TaskModule):
     has_shards = True
     optimizer_config: ReidOptimizerConfig
     head: ShardedHead
-    """Built when fitting starts, since only then are the ranks known."""
+    """The head is built when fitting starts, since only then are the ranks known."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class ReidModule(TaskModule):
         self.retrieval = RetrievalScores(self.scoring_config, shared=True)
         self.verification = VerificationScores(shared=True)
         self.saved_model_id: ModelId | None = None
-        """That of the checkpoint or export which is being scored."""
+        """The identifier of the checkpoint or export that is being scored."""
         self._curves_by_step: dict[int, list[Curve]] = {}
         self._loaded_head: Tensor | None = None
 
@@ -110,12 +110,12 @@ class ReidModule(TaskModule):
             )
 
     def configure_model(self) -> None:
-        """Lightning's WeightAveraging calls this before it copies the module, and `setup` only afterwards."""
+        """Builds the head for Lightning's WeightAveraging, which copies the module before it calls `setup`."""
         if (trainer := internals.trainer_of(self)) and trainer.state.fn == "fit" and not hasattr(self, "head"):
             self.setup("fit")
 
     def forward(self, images: Tensor) -> Tensor:
-        """Embeddings of length 1."""
+        """Returns embeddings of length 1."""
         return embed(self.network, self.normalized(images), self.scoring_config.flip)
 
     # Training
@@ -144,7 +144,10 @@ class ReidModule(TaskModule):
         return {"loss": loss, **parts, "top1": top1}
 
     def _has_equal_batches(self) -> bool:
-        """Our DataModule gives each rank as many samples. A subclass of it or of this module might drop some."""
+        """Returns whether each rank gets as many samples.
+
+        A subclass of our DataModule or of this module might drop some.
+        """
         data = getattr(internals.trainer_of(self), "datamodule", None)
         return type(self) is ReidModule and type(data) is ReidDataModule
 
@@ -196,9 +199,8 @@ class ReidModule(TaskModule):
             return pair_scores(*listed_pairs(records)[1:])
         inputs = in_file_order(records)
         rates = compute_on_full_set(self.verification, *inputs)
-        return compute_on_full_set(self.retrieval, *inputs) | {
-            n: v for n, v in rates.items() if n not in self.added_metrics.specs
-        }
+        rates = {name: rate for name, rate in rates.items() if name not in self.added_metrics.specs}
+        return compute_on_full_set(self.retrieval, *inputs) | rates
 
     def summarize_sets(self, sets: dict[str, Records]) -> dict[str, float]:
         trainer = internals.trainer_of(self)
@@ -222,7 +224,7 @@ class ReidModule(TaskModule):
         self.head.load(folder, self._head_optimizer())
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Lightning keeps rank 0's state only, which has one shard. It gets the whole head, or none of it."""
+        """Saves the whole head or none of it, since Lightning keeps only rank 0's state, which has one shard."""
         super().on_save_checkpoint(checkpoint)
         checkpoint[DESCRIPTION_KEY]["facts"] |= self._facts_of_weights(checkpoint["state_dict"])
         if not hasattr(self, "head"):
@@ -244,7 +246,7 @@ class ReidModule(TaskModule):
             }
 
     def _facts_of_weights(self, state: Mapping[str, Tensor]) -> dict[str, Any]:
-        """From the checkpoint's own state, in which a callback may have put averaged weights."""
+        """Returns the facts of the checkpoint's own weights, which a callback may have replaced with averaged ones."""
         prefix = self.weights_prefix
         weights = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
         model = ModelId.of(self.network, self.spec, self.scoring_config.flip, weights)
@@ -287,14 +289,14 @@ def _calibration(model: ModelId, curves: list[Curve] | None) -> dict[str, Any] |
 
 
 def _keep_rows(head: ShardedHead, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """A checkpoint's state dict has no head. `on_load_checkpoint` or `load_shards` restores that."""
+    """Keeps the head's rows when a state dict lacks them. `on_load_checkpoint` or `load_shards` restores those."""
     state_dict.setdefault(f"{prefix}weight", head.weight.detach())
 
 
 def _build(
     network: nn.Module | str | Mapping[str, Any], spec: InputSpec | None
 ) -> tuple[nn.Module, InputSpec, ReidModelConfig | None]:
-    """The network that the module's argument means, its input, and the `model.*` keys that build it again."""
+    """Returns the network that the module's argument means, its input, and the `model.*` keys that build it again."""
     if isinstance(network, nn.Module):
         return network, spec or whole_person(InputSpec()), None
     model = checked(ReidModelConfig, {"name": network} if isinstance(network, str) else network, "model.")
@@ -307,9 +309,10 @@ def _build(
 
 
 def batch_hard_triplet(features: Tensor, labels: Tensor, margin: float, equal_batches: bool = False) -> Tensor:
-    """Each image's farthest match against its nearest stranger, in Euclidean distance, among all ranks' images.
+    """Returns the batch-hard triplet loss (Hermans et al., 2017) over all ranks' images.
 
-    Every rank computes the whole loss, so the gradients that the gather sums are what DDP's averaging needs.
+    It sets each image's farthest match against its nearest stranger, in Euclidean distance. Every rank computes the
+    whole loss, so the gradients that the gather sums are what DDP's averaging needs.
     """
     batch = GlobalBatch.of(labels, equal_batches)
     features, labels = batch.gather(features.float()), batch.gather(labels)

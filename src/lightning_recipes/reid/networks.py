@@ -1,4 +1,4 @@
-"""An embedding network: any image classifier without its classifier, and a neck."""
+"""The embedding networks: a classifier's body or an IResNet, with a neck. Other libraries' weight files fit them."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _STEMS: dict[str | None, tuple[tuple[str, ...], Callable[[], nn.Module]]] = {
 
 class Embedder(nn.Module):
     frozen_body = ("backbone",)
-    """What `model.freeze=true` holds. The layers after it start untrained."""
+    """The parts that `model.freeze=true` holds. The layers after them start untrained."""
 
     def __init__(self, backbone: nn.Module, width: int, features: int | None, neck: bool, relu: bool = False) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ def _pooled(output: Tensor) -> Tensor:
 
 
 def embed(network: nn.Module, pixels: Tensor, flip: bool) -> Tensor:
-    """Embeddings of length 1, from normalised pixels."""
+    """Returns embeddings of length 1, from normalised pixels."""
     features = network(pixels).float()
     return functional.normalize(features + network(pixels.flip(3)) if flip else features)
 
@@ -66,7 +66,7 @@ def find_backbone(model: ReidModelConfig) -> Architecture:
 
 
 def default_spec(architecture: Architecture, named: InputSpec | None = None) -> InputSpec:
-    """The input where no key changes it: a face for an IResNet, and else a person. `named` is a weight file's."""
+    """Returns the default input: a face for an IResNet, and else a person. `named` is a weight file's spec."""
     if isinstance(architecture, FaceArchitecture):
         return architecture.spec()
     return whole_person(named or architecture.spec())
@@ -136,12 +136,14 @@ def _change_stem(backbone: nn.Module, model: ReidModelConfig) -> None:
 
 
 def for_backbone(weights: Weights, backbone: nn.Module) -> Weights:
-    """A classifier's weights, without those of the layers that the backbone has had taken off."""
+    """Returns a classifier's weights, without those of the layers that the backbone has had taken off."""
     gone = [f".{name}." for name, layer in backbone.named_modules() if isinstance(layer, nn.Identity)]
     own = backbone.state_dict()
     kept = [key for key in weights.tensors if key in own or not any(name in f".{key}" for name in gone)]
     return replace(weights, tensors={key: weights.tensors[key] for key in kept})
 
+
+# IResNet, the face network of ArcFace (Deng et al., 2019). Its layers have the names that insightface's files use.
 
 DEPTHS = {
     "iresnet18": (2, 2, 2, 2),
@@ -220,16 +222,18 @@ class FaceArchitecture(Architecture):
         return construct(IResNet, {**self.args, "depths": self.depths, "size": spec.size}, "model.args")
 
 
+# The weight files of reid-strong-baseline, fast-reid and torchreid, under the keys of our `Embedder`
+
 _RESNET = {"conv1", "bn1", "layer1", "layer2", "layer3", "layer4"}
 
 
 @dataclass(frozen=True)
-class Foreign:
+class ForeignWeights:
     library: str
     tensors: dict[str, Tensor]
-    """Under our keys, without the classifier."""
+    """The weights under our keys, without the classifier."""
     last_stride: int
-    """That of the library's own recipes. A file does not show it."""
+    """The last stride in the library's own recipes. A file does not show it."""
     variant: Any = None
     """The `model.variant` that computes what the library's network does."""
     spec: InputSpec = field(default_factory=InputSpec)
@@ -240,7 +244,7 @@ class Foreign:
         return len(self.tensors["project.weight"]) if "project.weight" in self.tensors else None
 
 
-def recognise(weights: Weights) -> Foreign | None:
+def recognise_foreign(weights: Weights) -> ForeignWeights | None:
     tensors = {key.removeprefix("module."): value for key, value in weights.tensors.items()}
     tops = {key.partition(".")[0] for key in tensors}
     if weights.description:
@@ -255,7 +259,10 @@ def recognise(weights: Weights) -> Foreign | None:
 
 
 def _renamed(tensors: Mapping[str, Tensor], prefixes: Mapping[str, str | None]) -> dict[str, Tensor]:
-    """The first prefix that a key has counts, and None drops it. Other keys stay, for loading to refuse by name."""
+    """Renames each key by its first matching prefix, and drops it for None.
+
+    Others stay, for loading to refuse by name.
+    """
     found = {}
     for key, value in tensors.items():
         old = next((prefix for prefix in prefixes if key.startswith(prefix)), "")
@@ -264,13 +271,16 @@ def _renamed(tensors: Mapping[str, Tensor], prefixes: Mapping[str, str | None]) 
     return found
 
 
-def _strong_baseline(tensors: dict[str, Tensor]) -> Foreign:
+def _strong_baseline(tensors: dict[str, Tensor]) -> ForeignWeights:
     own = _renamed(tensors, {"base.": "backbone.", "bottleneck.": "neck.", "classifier.": None})
-    return Foreign("reid-strong-baseline", own, last_stride=1, variant="strong_baseline")
+    return ForeignWeights("reid-strong-baseline", own, last_stride=1, variant="strong_baseline")
 
 
-def _fast_reid(tensors: dict[str, Tensor]) -> Foreign:
-    """Its neck works on 1×1 maps, and may start with a convolution. Until September 2020 it was called `bnneck`."""
+def _fast_reid(tensors: dict[str, Tensor]) -> ForeignWeights:
+    """Reads fast-reid's layout.
+
+    Its neck works on 1×1 maps, and may start with a convolution. Until September 2020 it was called `bnneck`.
+    """
     projects = (first := tensors.get("heads.bottleneck.0.weight")) is not None and first.ndim == 4
     prefixes: dict[str, str | None] = dict.fromkeys(("heads.weight", "heads.classifier.", "pixel_mean", "pixel_std"))
     prefixes |= {"heads.bottleneck.0.": "project." if projects else "neck.", "heads.bottleneck.1.": "neck."}
@@ -280,13 +290,13 @@ def _fast_reid(tensors: dict[str, Tensor]) -> Foreign:
     saved = {name: tensors.get(f"pixel_{name}") for name in ("mean", "std")}
     statistics = {n: [round(v / 255, 6) for v in t.flatten().tolist()] for n, t in saved.items() if t is not None}
     spec = InputSpec().overridden(interpolation="bicubic", **statistics)
-    return Foreign("fast-reid", own, 1, None if "heads.bnneck.weight" in tensors else "fast_reid", spec)
+    return ForeignWeights("fast-reid", own, 1, None if "heads.bnneck.weight" in tensors else "fast_reid", spec)
 
 
-def _torchreid(tensors: dict[str, Tensor]) -> Foreign:
+def _torchreid(tensors: dict[str, Tensor]) -> ForeignWeights:
     own = _renamed(tensors, {"classifier.": None, "fc.0.": "project.", "fc.1.": "neck.0.", "": "backbone."})
     if not {"project.bias", "neck.0.running_mean"} <= own.keys():
-        return Foreign("torchreid", own, last_stride=2)
+        return ForeignWeights("torchreid", own, last_stride=2)
     # A bias before a batch norm only moves that layer's mean.
     own["neck.0.running_mean"] = own["neck.0.running_mean"] - own.pop("project.bias")
-    return Foreign("torchreid", own, last_stride=1, variant="torchreid_fc")
+    return ForeignWeights("torchreid", own, last_stride=1, variant="torchreid_fc")

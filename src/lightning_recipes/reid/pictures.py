@@ -1,4 +1,4 @@
-"""What a re-identification run shows in its report."""
+"""The pictures that a re-identification run shows in its report."""
 
 import numpy as np
 
@@ -47,7 +47,7 @@ def _tile(samples: RetrievalSamples | PairSamples, index: int, text: str, right:
 
 
 def _ranked(samples: RetrievalSamples, records: Records) -> Gallery:
-    """Queries at even spaces through the set, so that the choice flatters nothing."""
+    """Shows queries at even spaces through the set, so that the choice flatters nothing."""
     queries, indices, rows = records["is_query"].nonzero()[:, 0], records["index"].tolist(), []
     for query in queries[np.unique(np.linspace(0, len(queries) - 1, _QUERIES).astype(int))]:
         same = records["label"] == records["label"][query]

@@ -1,4 +1,4 @@
-"""Ranking a gallery for each query, under the standard protocol of re-identification."""
+"""Ranks a gallery for each query, under the standard protocol of re-identification."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _PRODUCT_WIDTH = 2048
 
 @dataclass(frozen=True)
 class Labels:
-    """Of the queries or of the gallery. Where there are no cameras, each image is a camera of its own."""
+    """The labels of the queries or of the gallery. Where there are no cameras, each image is a camera of its own."""
 
     identities: np.ndarray
     cameras: np.ndarray
@@ -39,7 +39,7 @@ def chunks(count: int, width: int) -> list[slice]:
 
 
 def own_chunks(count: int, width: int, shared: bool) -> list[slice]:
-    """With `shared`, this rank's part of the chunks. They are the same chunks on any number of ranks."""
+    """Returns the chunks, or this rank's part of them if `shared`. They are the same on any number of ranks."""
     spans = chunks(count, width)
     return spans[ranks.rank() :: ranks.world_size()] if shared else spans
 
@@ -58,7 +58,7 @@ def cosine_similarity(queries: Tensor, gallery: Tensor) -> Similarity:
 
 
 def has_match(queries: Labels, gallery: Labels) -> np.ndarray:
-    """For each query, whether the gallery shows its identity from another camera."""
+    """Returns, for each query, whether the gallery shows its identity from another camera."""
     if not len(gallery.identities):
         return np.zeros(len(queries.identities), bool)
     order = np.lexsort((gallery.cameras, gallery.identities))
@@ -68,7 +68,7 @@ def has_match(queries: Labels, gallery: Labels) -> np.ndarray:
 
 
 def score(similarity: Similarity, queries: Labels, gallery: Labels, *, shared: bool = False) -> dict[str, float]:
-    """With `shared`, every rank calls it alike and does a part of the work."""
+    """Returns the retrieval scores. If `shared`, every rank calls it alike and does a part of the work."""
     mine = own_chunks(len(queries.identities), len(gallery.identities), shared)
     found = dict(_match_places(similarity, mine, queries, gallery))
     if shared:
@@ -88,7 +88,7 @@ def score(similarity: Similarity, queries: Labels, gallery: Labels, *, shared: b
 def _match_places(
     similarity: Similarity, spans: list[slice], queries: Labels, gallery: Labels
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Each query that has matches, with their places in its ranking, ascending from 1."""
+    """Yields each query that has matches, with their places in its ranking, ascending from 1."""
     order = np.argsort(gallery.identities, kind="stable")
     cameras, junk = gallery.cameras[order], np.flatnonzero(gallery.identities == JUNK)
     first, last = (np.searchsorted(gallery.identities[order], queries.identities, side) for side in ("left", "right"))
@@ -104,7 +104,10 @@ def _match_places(
 
 
 def _places(row: np.ndarray, matches: np.ndarray) -> np.ndarray:
-    """A place is a count of the images ahead, so only those ahead of the worst match are sorted, and by value."""
+    """Returns the matches' places.
+
+    A place counts the images ahead, so only those ahead of the worst match are sorted.
+    """
     values = row[matches]
     ahead = row[row >= values.min()]
     if not len(ahead):  # A diverged network's NaN must not pass for a perfect ranking.

@@ -25,12 +25,12 @@ from lightning_recipes.reid.facts import ReidFacts, spec_for
 from lightning_recipes.reid.gallery.identities import is_label_file, listed_images
 from lightning_recipes.reid.networks import (
     Embedder,
-    Foreign,
+    ForeignWeights,
     build_embedder,
     default_spec,
     find_backbone,
     for_backbone,
-    recognise,
+    recognise_foreign,
 )
 from lightning_recipes.reid.predictor import Reidentifier
 from lightning_recipes.reid.retrieval import METRICS
@@ -80,12 +80,12 @@ class Reid(Task[ReidConfig, ReidFacts]):
         return spec_for(self.config.data, saved or default_spec(self.architecture, named))
 
     @cached_property
-    def _foreign(self) -> Foreign | None:
-        """`init_from`, where another re-identification library wrote it."""
-        return recognise(self.initial_weights) if self.initial_weights else None
+    def _foreign(self) -> ForeignWeights | None:
+        """The weights of `init_from`, if another re-identification library wrote them."""
+        return recognise_foreign(self.initial_weights) if self.initial_weights else None
 
     def initial_spec(self) -> InputSpec:
-        """Another library's weights bring their preprocessing, and their form of the network into the config."""
+        """Takes the preprocessing from another library's weights, and puts their network's form into the config."""
         if not (foreign := self._foreign):
             return super().initial_spec()
         model = self.config.model
@@ -122,14 +122,16 @@ class Reid(Task[ReidConfig, ReidFacts]):
         return data
 
     def monitor_for(self, data: ReidDataModule) -> str:
-        """A list of pairs has no ranking, and so no mAP. Its accuracy stands in, and the other way round."""
+        """Swaps mAP for accuracy on a list of pairs, which has no ranking, and accuracy for mAP on any other set."""
         from lightning_recipes.reid.data import PairSamples
 
         name, _, metric = self.config.monitor.rpartition("/")
         sets = [samples for split in data.scored_sets.values() for samples in split]
         watched = next((samples for samples in sets if samples.name == name), sets[0] if sets else None)
         given, wanted = ("map", "accuracy") if isinstance(watched, PairSamples) else ("accuracy", "map")
-        return f"{name}/{wanted}" if watched and metric == given not in self.config.metrics else self.config.monitor
+        is_missing = watched and metric == given
+        is_the_users = metric in self.config.metrics
+        return f"{name}/{wanted}" if is_missing and not is_the_users else self.config.monitor
 
     def _check_training(self) -> None:
         from lightning_recipes.core.optimization import optimizer_call
@@ -172,7 +174,7 @@ class Reid(Task[ReidConfig, ReidFacts]):
         return any(".backbone." in f".{key}" for key in keys)
 
     def load_initial_weights(self, network: nn.Module, weights: Weights) -> None:
-        """A classifier's weights go into the backbone."""
+        """Loads the weights. A classifier's go into the backbone."""
         assert isinstance(network, Embedder)
         if self._foreign:
             self._load_foreign(network, weights, self._foreign)
@@ -181,8 +183,11 @@ class Reid(Task[ReidConfig, ReidFacts]):
         else:
             load_weights(network.backbone, for_backbone(weights, network.backbone), self.config.init_exclude)
 
-    def _load_foreign(self, network: Embedder, weights: Weights, foreign: Foreign) -> None:
-        """A layer of ours that the file lacks starts afresh, and so does a neck that follows it."""
+    def _load_foreign(self, network: Embedder, weights: Weights, foreign: ForeignWeights) -> None:
+        """Loads another library's weights.
+
+        A layer that the file lacks starts afresh, and so does a neck that follows it.
+        """
         tensors = for_backbone(replace(weights, tensors=foreign.tensors), network).tensors
         fresh = [name for name in ("project.", "neck.") if not any(key.startswith(name) for key in tensors)]
         fresh += ["neck."] * bool(self.config.model.features and not foreign.features)

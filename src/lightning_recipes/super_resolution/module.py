@@ -62,7 +62,7 @@ class SuperResolutionModule(TaskModule):
     directions = {"psnr": "max", "ssim": "max"}
     shared_scores = ("count", "psnr_bicubic", "ssim_bicubic")
     has_auto_precision = False
-    """Whether a run chose the Trainer's precision, and the user did not."""
+    """It is true if a run chose the Trainer's precision, and the user did not."""
 
     def __init__(
         self,
@@ -99,10 +99,10 @@ class SuperResolutionModule(TaskModule):
         self.tiling = Tiling(built, scale, checked(UpscaleConfig, upscale, "upscale."))
         self.bicubic = Bicubic(scale, channels)
         self.crops: dict[str, Tensor] = {}
-        """From the latest scoring, by `SET/crop_N`: bicubic, ours and the truth side by side, as C×H×W uint8."""
+        """The latest scoring's crops, by `SET/crop_N`: bicubic, ours and the truth side by side, as C×H×W uint8."""
 
     def forward(self, images: Tensor) -> Tensor:
-        """The larger images as floats, white at 1 and not clamped."""
+        """Returns the larger images as floats, white at 1 and not clamped."""
         return self.network(self.normalize(images))
 
     # Training
@@ -142,14 +142,14 @@ class SuperResolutionModule(TaskModule):
         super().on_before_optimizer_step(optimizer)
 
     def _frozen(self) -> list[nn.Parameter]:
-        """The trainable parameters that this step leaves alone."""
+        """Returns the trainable parameters that this step leaves alone."""
         if self.global_step >= self.tail_only_steps:
             return []
         return [p for name, p in self.network.named_parameters() if p.requires_grad and not name.startswith("tail.")]
 
     @contextmanager
     def _freezing(self, frozen: list[nn.Parameter]) -> Iterator[None]:
-        """No backward pass through the body, and no change to its running statistics."""
+        """Keeps the backward pass out of the body, and leaves its running statistics as they are."""
         layers = [
             m for name, m in self.network.named_modules() if m.training and name.split(".")[0] not in ("", "tail")
         ]
@@ -246,7 +246,10 @@ def _pair(batch: Any) -> tuple[Tensor, Tensor]:
 
 
 def _comparison(bicubic: Tensor, ours: Tensor, truth: Tensor) -> Tensor:
-    """The same square of each, side by side. It lies where bicubic does worst, and so stays put through a run."""
+    """Returns the same square of each, side by side.
+
+    It lies where bicubic does worst, and so stays put through a run.
+    """
     images = [rounded(image, torch.uint8).cpu() for image in (bicubic, ours, truth)]
     side = min(_CROP_SIDE, *truth.shape[1:])
     errors = (images[0].short() - images[2]).abs_().sum(0, keepdim=True, dtype=torch.float32)

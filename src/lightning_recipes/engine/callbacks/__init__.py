@@ -1,1 +1,1 @@
-"""The callbacks of a run. They work with any LightningModule."""
+"""The callbacks of a run, whose module is always a TaskModule."""

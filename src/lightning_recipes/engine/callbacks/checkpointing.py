@@ -1,4 +1,4 @@
-"""Writing a run's checkpoints, and putting a resumed loop back where one was taken."""
+"""The callbacks that write a run's checkpoints, decide when to save and stop, and put a resumed loop back in place."""
 
 import math
 import secrets
@@ -18,10 +18,8 @@ from lightning_recipes.base.atomic import PARTIAL, atomic_copy
 from lightning_recipes.base.errors import Interrupted, RecipeError, nearest
 from lightning_recipes.base.workers import STOP_SIGNALS
 from lightning_recipes.core import steps
-from lightning_recipes.core.module import TaskModule
 from lightning_recipes.core.scoring import Records
 from lightning_recipes.engine.callbacks.nonfinite import NonFiniteGuard
-from lightning_recipes.engine.callbacks.progress import latest_scores
 from lightning_recipes.engine.process import signal_handler
 from lightning_recipes.engine.run_folder.logs import MetricsTable
 from lightning_recipes.networks.checkpoints import (
@@ -50,15 +48,18 @@ class Checkpointer(pl.Callback):
         self.best_score = {**state_dict, **self.corrected}["best_score"]
 
     def is_best(self, score: float, direction: str) -> bool:
-        """Ties go to the later, longer-trained weights."""
+        """Returns whether a score is the best so far. Ties go to the later, longer-trained weights."""
         best = self.best_score
         return best is None or math.isnan(best) or (score >= best if direction == "max" else score <= best)
 
     def save(self, trainer: pl.Trainer, also: list[str], metrics: dict[str, float], complete: bool) -> None:
-        """Every rank must call it. `last.ckpt` is replaced last, so a kill before that repeats all of this."""
-        module = trainer.lightning_module
+        """Saves a checkpoint, called on every rank.
+
+        `last.ckpt` is replaced last, so a kill before that repeats it all.
+        """
+        module: Any = trainer.lightning_module
         shards, files = None, []
-        if isinstance(module, TaskModule) and module.has_shards:
+        if module.has_shards:
             shards = ranks.run_on_rank_zero(lambda: self._new_shard_folder(trainer.global_step))
             module.save_shards(self.folder / shards)
             ranks.gather(None)
@@ -84,15 +85,15 @@ class Checkpointer(pl.Callback):
         newest.replace(self.folder / "last.ckpt")
         self._tidy()
 
-    def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+    def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
         ranks.run_on_rank_zero(self._tidy)
 
-    def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
+    def on_exception(self, trainer: pl.Trainer, module: Any, exception: BaseException) -> None:
         if trainer.is_global_zero:
             self._tidy()
 
     def _tidy(self) -> None:
-        """Remove what no checkpoint uses. After a failed save, it may be what keeps the disk full."""
+        """Removes what no checkpoint uses. After a failed save, it may be what keeps the disk full."""
         for leftover in self.folder.glob(f".*{PARTIAL}"):
             leftover.unlink()
         if not (folders := list(self.folder.glob("shards-*"))):
@@ -102,32 +103,30 @@ class Checkpointer(pl.Callback):
             for unused in (folder for folder in folders if folder.name not in used.values()):
                 shutil.rmtree(unused, ignore_errors=True)
 
-    def on_save_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         description = self.description
         if description.step != trainer.global_step:  # Another callback's own checkpoint.
             changes = {"step": trainer.global_step, "metrics": {}, "shards": None, "shard_files": []}
             description = description.model_copy(update=changes | _weights_of(module))
         checkpoint[DESCRIPTION_KEY] = description.model_dump()
 
-    def on_load_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         internals.set_loop_position(checkpoint, self.steps_per_epoch, trainer.accumulate_grad_batches)
         # A ModelCheckpoint deletes the files that its state names, if their paths start in its folder.
         states = checkpoint.get("callbacks", {})
         for key in [key for key, state in states.items() if "ModelCheckpoint" in str(key) and "/../" in str(state)]:
             del states[key]
 
-    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        if self.description.shards and isinstance(module, TaskModule):
+    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+        if self.description.shards:
             folder = self.folder / self.description.shards
             if not folder.is_dir():
                 raise RecipeError(f"{folder} is missing. It belongs to last.ckpt, and a resume needs both.")
             module.load_shards(folder)
 
 
-def _weights_of(module: pl.LightningModule) -> dict[str, Any]:
-    """Where the weights that `load` returns lie in the module's state dict."""
-    if not isinstance(module, TaskModule):
-        return {"weights_prefix": ""}
+def _weights_of(module: Any) -> dict[str, Any]:
+    """Returns where the weights that `load` returns lie in the module's state dict."""
     return {"weights_prefix": module.weights_prefix, "weights_variant": module.weights_variant}
 
 
@@ -166,24 +165,24 @@ class CheckpointSchedule(Checkpoint):
         self.handlers = ExitStack()
         self._start: dict[str, float] = {}
         self.best_records: dict[str, Records] | None = None
-        """What the scores of `best.ckpt` were made from, for the report."""
+        """The records behind the scores of `best.ckpt`, for the report."""
 
     def _on_signal(self, number: int, frame: Any) -> None:
         if number == signal.SIGINT and self.stop_reason == "SIGINT":
             raise KeyboardInterrupt
         self.stop_reason = signal.Signals(number).name
 
-    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
         self.last_step = steps.total_steps(trainer)
         # Lightning has installed its handlers by now, and they exit without saving.
         self.handlers.enter_context(signal_handler(STOP_SIGNALS, self._on_signal))
         if start := self._start:
             self._start = {}
             self.checkpointer.description = self.checkpointer.description.model_copy(update={"start": start})
-            if self.rules.best == "monitor" and self.monitor in start and _competes(module):
+            if self.rules.best == "monitor" and self.monitor in start and module.competes_for_best:
                 self._save_scored(trainer, module, start)
 
-    def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: pl.Trainer, module: Any, batch: Any, batch_idx: int) -> None:
         if not steps.starts_step(trainer, batch_idx):
             return
         self.table.flush()
@@ -198,39 +197,37 @@ class CheckpointSchedule(Checkpoint):
         if stop:
             raise Interrupted(f"Stopped by {self.stop_reason or 'a signal'} after step {trainer.global_step:,}.")
 
-    def on_train_batch_end(
-        self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if trainer.global_step >= self.last_step:
             # Lightning validates before an early stop, and so the last step is scored wherever it falls.
             trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
 
-    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+    def on_validation_end(self, trainer: pl.Trainer, module: Any) -> None:
         if trainer.sanity_checking:
             # It is saved once the loop has begun, so that the checkpoint can be resumed.
-            self._start = latest_scores(trainer, "val") if getattr(module, "scores_start", False) else {}
+            self._start = steps.latest_scores(module, "val") if module.scores_start else {}
         elif not self.guard.is_broken():
-            self._save_scored(trainer, module, latest_scores(trainer, "val"))
+            self._save_scored(trainer, module, steps.latest_scores(module, "val"))
 
-    def _save_scored(self, trainer: pl.Trainer, module: pl.LightningModule, scores: dict[str, float]) -> None:
-        if not _competes(module):
+    def _save_scored(self, trainer: pl.Trainer, module: Any, scores: dict[str, float]) -> None:
+        if not module.competes_for_best:
             self._save(trainer, scores)
             return
         if self.monitor not in scores:
             raise RecipeError(f"monitor={self.monitor} is not among the scores.{nearest(self.monitor, scores)}")
         if best := self.checkpointer.is_best(scores[self.monitor], self.direction):
             self.checkpointer.best_score = scores[self.monitor]
-        if (best := best or self.rules.best == "last") and isinstance(module, TaskModule):
+        if best := best or self.rules.best == "last":
             self.best_records = module.records
         self._save(trainer, scores, best)
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._save(trainer, best=_competes(module) and not trainer.enable_validation)
+    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+        self._save(trainer, best=module.competes_for_best and not trainer.enable_validation)
 
-    def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+    def on_train_end(self, trainer: pl.Trainer, module: Any) -> None:
         self.handlers.close()
 
-    def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
+    def on_exception(self, trainer: pl.Trainer, module: Any, exception: BaseException) -> None:
         self.handlers.close()
 
     def _save(self, trainer: pl.Trainer, scores: dict[str, float] | None = None, best: bool = False) -> None:
@@ -252,7 +249,3 @@ class CheckpointSchedule(Checkpoint):
             self.checkpointer.save(trainer, names, scores or {}, complete=trainer.should_stop or overran)
             self.saved_at = time.monotonic()
             self.after_save()
-
-
-def _competes(module: pl.LightningModule) -> bool:
-    return not isinstance(module, TaskModule) or module.competes_for_best

@@ -1,4 +1,4 @@
-"""A step with a non-finite loss or gradient must change nothing."""
+"""The guard that keeps a step with a non-finite loss or gradient from changing anything."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from lightning_recipes.base import internals, ranks
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core import steps
-from lightning_recipes.engine.callbacks.progress import gets_row
 
 # Weights that have blown up fail every step; a bad batch fails one.
 _BROKEN_AFTER = 3
@@ -23,12 +22,12 @@ _LARGEST_COPY = 2**31
 
 
 class SkipStep(Exception):
-    """Raised in `on_before_optimizer_step` to leave the weights and the optimizer as they are."""
+    """A hook raises this in `on_before_optimizer_step` to leave the weights and the optimizer as they are."""
 
 
 class SkippablePrecision(Precision):
     after_step: Callable[[], None] | None = None
-    """Set in `on_before_optimizer_step`, it is called once, straight after that step."""
+    """A function that `on_before_optimizer_step` may set. It is called once, straight after that step."""
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         result = None
@@ -41,7 +40,7 @@ class SkippablePrecision(Precision):
 
 
 class NonFiniteGuard(pl.Callback):
-    """Skips such steps on all ranks, undoes their running statistics, and stops a run that has too many in a row.
+    """Skips non-finite steps on all ranks, undoes their running statistics, and stops a run after too many in a row.
 
     Its flags and counts stay on the device. The host reads them at logged steps and before a save.
     """
@@ -125,7 +124,7 @@ class NonFiniteGuard(pl.Callback):
             self.stepped.update(map(id, stepped_weights(optimizer)))
 
     def _can_undo(self, optimizer: Optimizer) -> bool:
-        """Not a weight's first step, which creates its state."""
+        """Returns whether the step's tensors can be copied beforehand. A weight's first step only creates its state."""
         weights = stepped_weights(optimizer)
         if not self.stepped.issuperset(map(id, weights)) or any(weight.grad.is_sparse for weight in weights):
             return False
@@ -134,10 +133,8 @@ class NonFiniteGuard(pl.Callback):
             self.fits_twice = all(ranks.gather(self.fits_twice))
         return self.fits_twice
 
-    def on_train_batch_end(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        logged = gets_row(pl_module)
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        logged = pl_module.logs_step()
         if not (steps.ends_step(trainer, batch_idx) and (logged or _is_on_host(pl_module))):
             return
         total, in_a_row, _ = self.counts.tolist()
@@ -152,12 +149,12 @@ class NonFiniteGuard(pl.Callback):
             )
 
     def is_broken(self) -> bool:
-        """Whether the weights as they stand must not replace a good checkpoint."""
+        """Returns whether the weights as they stand must not replace a good checkpoint."""
         return int(self.counts[2]) >= _BROKEN_AFTER
 
 
 def _is_on_host(module: pl.LightningModule) -> bool:
-    """Whether reading a flag is free."""
+    """Returns whether reading a flag is free."""
     return module.device.type == "cpu"
 
 
@@ -166,7 +163,7 @@ def stepped_weights(optimizer: Optimizer) -> list[Any]:
 
 
 def stepped_tensors(optimizer: Optimizer) -> list[Tensor]:
-    """What a step changes on the device: the weights that have a gradient, and their state."""
+    """Returns what a step changes on the device: the weights that have a gradient, and their state."""
     return [
         tensor
         for weight in stepped_weights(optimizer)
@@ -176,7 +173,10 @@ def stepped_tensors(optimizer: Optimizer) -> list[Tensor]:
 
 
 class StepUndo:
-    """Made before a step and called after it. Step counters that the optimizer keeps on the host still advance."""
+    """Takes a bad step back on the device, so that the host need not know.
+
+    It is made before a step and called after it. Step counters that the optimizer keeps on the host still advance.
+    """
 
     @torch.no_grad()
     def __init__(self, optimizer: Optimizer, bad: Tensor) -> None:

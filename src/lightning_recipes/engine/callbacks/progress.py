@@ -1,4 +1,4 @@
-"""The progress bar, and the line after each validation."""
+"""The callbacks that show a run's progress: its throughput, its bar, and the line after each validation."""
 
 import math
 import time
@@ -11,20 +11,6 @@ from tqdm import tqdm
 
 from lightning_recipes.base.console import format_score, progress, say
 from lightning_recipes.core import steps
-from lightning_recipes.core.module import TaskModule
-
-
-def gets_row(module: pl.LightningModule) -> bool:
-    """For a callback: whether the step that has just ended gets a row. One of our modules may ask for more rows."""
-    return module.logs_step() if isinstance(module, TaskModule) else steps.logs_step(module.trainer)
-
-
-def latest_scores(trainer: pl.Trainer, split: str) -> dict[str, float]:
-    """What the module has logged under `split/`. Our own scores come first, and keep their double precision."""
-    module = trainer.lightning_module
-    own = module.scores if isinstance(module, TaskModule) else {}
-    logged = {name: float(value) for name, value in trainer.callback_metrics.items() if name.startswith(f"{split}/")}
-    return own | {name: score for name, score in logged.items() if name not in own}
 
 
 @dataclass
@@ -55,14 +41,14 @@ class Throughput(pl.Callback):
         """`batch_size` is the images in a step, over all ranks."""
         self.batch_size, self.last_lap = batch_size, time.perf_counter()
         self.recent, self.earlier = Timing(), Timing()
-        """Since the last row of the logs, and before it."""
+        """The timings since the last row of the logs, and before it."""
 
     @property
     def overall(self) -> Timing:
         return self.earlier + self.recent
 
     def lap(self) -> float:
-        """Restart the stopwatch, and return what it showed."""
+        """Restarts the stopwatch, and returns what it showed."""
         earlier, self.last_lap = self.last_lap, time.perf_counter()
         return self.last_lap - earlier
 
@@ -74,15 +60,13 @@ class Throughput(pl.Callback):
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
         self.recent.waiting += self.lap()
 
-    def on_train_batch_end(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         # At a logged step the guard has just waited for the GPU, so this lap includes all of its work.
         self.recent.busy += self.lap()
         if not steps.ends_step(trainer, batch_idx):
             return
         self.recent.images += self.batch_size
-        if gets_row(pl_module):
+        if pl_module.logs_step():
             row = {"train/images_per_second": self.recent.images_per_second, "train/data_wait": self.recent.data_wait}
             steps.write_row(trainer, row)
             self.recent, self.earlier = Timing(), self.overall
@@ -160,9 +144,9 @@ class RunProgressBar(ProgressBar):
 class ScoreLine(pl.Callback):
     """Prints the scores of each validation, whichever bar is in use."""
 
-    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if not trainer.sanity_checking or getattr(pl_module, "scores_start", False):
-            scores = latest_scores(trainer, "val")
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        if not trainer.sanity_checking or pl_module.scores_start:
+            scores = steps.latest_scores(pl_module, "val")
             shown = "  ".join(f"{name} {format_score(s)}" for name, s in scores.items() if not name.endswith("/count"))
             when = "Start" if trainer.sanity_checking else _position(trainer, f"Step {trainer.global_step:,}")
             say(f"{when}: {shown}")

@@ -1,1 +1,1 @@
-"""Where a job runs: choosing devices, starting the ranks, and watching them."""
+"""The code that chooses a job's devices, starts its ranks and watches them."""

@@ -1,4 +1,4 @@
-"""Where a job runs: devices, nodes and precision, settled before any work starts."""
+"""The devices, nodes and precision of a job, which are settled before any work starts."""
 
 import os
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ from lightning_recipes.schema.trainer import TrainerConfig
 class Hardware:
     accelerator: str
     devices: tuple[int, ...]
-    """Of one node: GPU indices, or a number for each CPU process."""
+    """The devices of one node: GPU indices, or a number for each CPU process."""
     nodes: int
     precision: str
     timeout_minutes: float = TrainerConfig().rank_timeout_minutes
-    """How long a rank waits for another."""
+    """The time for which a rank waits for another."""
 
     @property
     def world_size(self) -> int:
@@ -26,7 +26,7 @@ class Hardware:
 
     @property
     def first_device(self) -> torch.device:
-        """For work that one device does."""
+        """The device for work that only one does."""
         return torch.device("cuda", self.devices[0]) if self.accelerator == "cuda" else torch.device(self.accelerator)
 
     def __str__(self) -> str:
@@ -38,7 +38,7 @@ class Hardware:
 
 
 def started_as_rank() -> bool:
-    """Whether a launcher started this process as one of several."""
+    """Returns whether a launcher started this process as one of several."""
     return "LOCAL_WORLD_SIZE" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
@@ -80,7 +80,7 @@ def choose_hardware(trainer: TrainerConfig) -> Hardware:
 
 
 def adopt_slurm_ranks() -> None:
-    """Under `srun` with several tasks, set the variables that torchrun would have set."""
+    """Sets the variables that torchrun would have set, if `srun` has started several tasks."""
     environ = os.environ
     tasks = int(environ.get("SLURM_STEP_NUM_TASKS", 1))
     if "LOCAL_RANK" in environ or tasks == 1:

@@ -1,4 +1,4 @@
-"""Running a function on every rank of a job.
+"""Runs a function on every rank of a job.
 
 Lightning would start ranks by running the user's command line again, which repeats a whole sweep and cannot
 work from a notebook. So the caller's process starts them, watches them and hands back rank 0's result.
@@ -75,7 +75,7 @@ def _print_and_exit(error: BaseException) -> NoReturn:
 
 
 def _exit_now(status: int) -> NoReturn:
-    """Without the interpreter's clean-up, which may wait for a collective that will never finish."""
+    """Exits without the interpreter's clean-up, which may wait for a collective that will never finish."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()
@@ -157,7 +157,7 @@ def _wait(processes: list[subprocess.Popen[bytes]]) -> list[int | None]:
 
 
 def _outcome(folder: Path, codes: list[int | None]) -> Any:
-    """Rank 0's result, or the failure that came first: the other ranks' only follow from it."""
+    """Returns rank 0's result, or the failure that came first: the other ranks' only follow from it."""
     if all(code == 0 for code in codes):
         return pickle.loads((folder / "result-0").read_bytes())
     failures = [pickle.loads(path.read_bytes()) for path in folder.glob("failure-*")]
@@ -172,13 +172,13 @@ def _outcome(folder: Path, codes: list[int | None]) -> Any:
 
 
 def _die_with_parent() -> None:
-    """The parent holds the other end of our standard input and never writes to it."""
+    """Kills this rank when its parent ends. The parent holds our standard input open and never writes to it."""
     os.read(0, 1)
     os.killpg(0, signal.SIGKILL)
 
 
 def _stop_with_torchrun(agent: int) -> None:
-    """torchrun leaves its ranks running when it is killed. They get the time to save that it would have given."""
+    """Stops this rank when torchrun is killed, which would leave it running. It gets torchrun's usual time to save."""
     while os.getppid() == agent:
         time.sleep(0.5)
     os.kill(os.getpid(), signal.SIGTERM)
@@ -238,7 +238,7 @@ def join_group(hardware: Hardware) -> None:
 
 
 def _interface_to_other_nodes(store: dist.Store, rank: int, world_size: int) -> str | None:
-    """None where gloo's own choice, the address of the host name, will do. On Debian and Ubuntu that is loopback."""
+    """Returns the interface for gloo, or None where that of the host name will do. On Debian that is loopback."""
     own = _address_towards(os.environ["MASTER_ADDR"])
     store.set(f"address/{rank}", own)
     if not _is_loopback(_address_towards(socket.gethostname())):
@@ -251,7 +251,7 @@ def _interface_to_other_nodes(store: dist.Store, rank: int, world_size: int) -> 
 
 
 def _address_towards(host: str) -> str:
-    """This node's address on its route to a host; loopback if there is none. Connecting a UDP socket sends nothing."""
+    """Returns this node's address on its route to a host, or else loopback. Connecting a UDP socket sends nothing."""
     try:
         family, kind, _, _, address = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM), key=lambda each: each[0])
         with socket.socket(family, kind) as probe:

@@ -20,7 +20,7 @@ from lightning_recipes.base.workers import STOP_SIGNALS
 from lightning_recipes.engine.process import received_signals
 
 GRACE_SECONDS = 8
-"""After one rank fails: the time that the others get to notice, and to mark the run failed."""
+"""The time that the other ranks get, after one fails, to notice and to mark the run failed."""
 _LONG_WAIT_SECONDS = 30
 _RUNNING, _DONE, _FAILED = "running", "done", "failed"
 
@@ -69,20 +69,26 @@ class _Heartbeats:
                 self.statuses[0] = _FAILED
 
     def silent(self) -> list[int]:
-        """The ranks whose process has stopped answering. Without the store, all that is known is that its host has."""
+        """Returns the ranks whose process has stopped answering.
+
+        Without the store, all that is known is that its host has.
+        """
         since = time.monotonic() - 6 * self.interval
         found = [rank for rank, at in enumerate(self.heard_at) if at < since and self.statuses[rank] == _RUNNING]
         return [0] if self.rank in found else found
 
     def late(self) -> list[int]:
-        """The ranks that the others wait for."""
+        """Returns the ranks that the others wait for."""
         ahead = max(self.positions)
         return self.silent() or [rank for rank, position in enumerate(self.positions) if position < ahead]
 
 
 @contextmanager
 def watching(limit_minutes: float, give_up: Callable[[BaseException], None]) -> Iterator[None]:
-    """Every rank enters it together. `give_up` is called in another thread, and must end the process."""
+    """Watches the ranks, which all enter it together.
+
+    `give_up` is called in another thread, and must end the process.
+    """
     beats = _Heartbeats()
 
     def watch() -> None:

@@ -1,4 +1,4 @@
-"""What a softmax needs to know of one shard's logits, found a block of classes at a time."""
+"""The statistics that a softmax needs of one shard's logits, found a block of classes at a time."""
 
 import math
 from dataclasses import dataclass
@@ -16,19 +16,25 @@ _SMALLEST_NORM = 1e-12
 
 
 def block_rows(device: torch.device, width: int) -> int:
-    """On a CPU a block should stay in the cache. On a GPU it should dwarf the cost of starting a kernel."""
+    """Returns the rows in a block.
+
+    On a CPU it should stay in the cache; on a GPU, dwarf the cost of a kernel's start.
+    """
     return max(256, (2**19 if device.type == "cpu" else 2**25) // width)
 
 
 def empty_rows(count: int, like: Tensor) -> Tensor:
-    """Uninitialised rows. NumPy asks Linux for huge pages, which are far cheaper to touch for the first time."""
+    """Returns uninitialised rows.
+
+    NumPy asks Linux for huge pages, which are far cheaper to touch for the first time.
+    """
     if _suits_numpy(like) and count:
         return torch.from_numpy(np.empty((count, like.shape[1]), np.float32))
     return like.new_empty(count, like.shape[1])
 
 
 def take_rows(table: Tensor, rows: Tensor) -> Tensor:
-    """NumPy copies a row at once, in two thirds of the time that torch takes over its elements."""
+    """Copies out rows. NumPy copies a row at once, in two thirds of the time that torch takes over its elements."""
     if _suits_numpy(table):
         return torch.from_numpy(table.numpy(force=True).take(rows.numpy(), 0))
     return table.index_select(0, rows)
@@ -55,15 +61,15 @@ class Blocks:
     """The shard's rows that are in use, ascending, or None for all."""
     size: int
     unit_rows: bool
-    """Whether rows are scaled to length 1."""
+    """It is true if rows are scaled to length 1."""
     with_total: bool
     accumulates: bool
-    """Whether a gradient may be added straight to `weight.grad`, which DDP's hooks would miss."""
+    """It is true if a gradient may be added straight to `weight.grad`, which DDP's hooks would miss."""
     budget: float = 0
     """The most bytes of logits that are kept for the backward pass. If there are more, it computes them again."""
 
     def statistics(self, features: Tensor, weight: Tensor) -> Tensor:
-        """Four rows with a value per sample. Only the first is constant to autograd.
+        """Returns four rows with a value per sample. Only the first is constant to autograd.
 
         They are `peak`, the largest logit of another class; `mass`, the sum of exp(logit − peak) over those
         classes; the logit of the sample's own class, or 0 where it is not here; and the sum of all logits.
@@ -102,11 +108,11 @@ class _Block:
     has_target: Tensor
 
     def logits(self, features: Tensor) -> Tensor:
-        """From D×N features, in whose precision the product is taken."""
+        """Returns the logits of D×N features, in whose precision the product is taken."""
         return product(self.vectors.to(features.dtype), features).to(self.vectors.dtype)
 
     def hide_targets(self, logits: Tensor) -> Tensor:
-        """Set the logits of the samples' own classes to −inf, and return what they were."""
+        """Sets the logits of the samples' own classes to −inf, and returns what they were."""
         found = logits.gather(0, self.places)
         logits.scatter_(0, self.places, found.masked_fill(self.has_target, -math.inf))
         return found.where(self.has_target, 0)[0]
@@ -200,7 +206,7 @@ class _WeightGradient:
             torch.mul(gradient, factor, out=target)
 
     def finish(self) -> Tensor | None:
-        """What autograd still has to add to `weight.grad`."""
+        """Returns what autograd still has to add to `weight.grad`."""
         if self.rows is None:
             return None if self.in_place else self.values
         # Autograd would drop the mark that the rows are distinct, and finding that out again waits for a GPU.

@@ -1,4 +1,4 @@
-"""Updating only some rows of a parameter, with PyTorch's own optimizers."""
+"""Updates only some rows of a parameter, with PyTorch's own optimizers."""
 
 import copy
 from collections import defaultdict
@@ -27,7 +27,7 @@ def require_row_wise(kind: Any) -> None:
 
 
 def gradient_values(parameter: Tensor) -> Tensor:
-    """A view of the gradient's entries: of a sparse one, each touched row once."""
+    """Returns a view of the gradient's entries: of a sparse one, each touched row once."""
     assert parameter.grad is not None
     if not parameter.grad.is_sparse:
         return parameter.grad
@@ -43,7 +43,7 @@ def group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
 
 
 def update_rows_only(optimizer: Optimizer, weight: Tensor) -> None:
-    """Have `optimizer.step` take a sparse gradient of `weight`, and leave all other rows and their state alone."""
+    """Makes `optimizer.step` take a sparse gradient of `weight`, and leave all other rows and their state alone."""
     if group_of(optimizer, weight).get("momentum") and type(optimizer) is optim.SGD:
         # The fused kernel leaves a new buffer uninitialised when the loss scaler skips the step.
         state = optimizer.state[weight]
@@ -64,7 +64,7 @@ def update_rows_only(optimizer: Optimizer, weight: Tensor) -> None:
 
 @torch.no_grad()
 def _step_rows(optimizer: Optimizer, weight: Any) -> None:
-    """Copy out a block of rows with their state, step that as a parameter of its own, and copy it back."""
+    """Copies out a block of rows with their state, steps that as a parameter of its own, and copies it back."""
     values, rows = gradient_values(weight), weight.grad.indices()[0]
     weight.grad = None
     group, state = group_of(optimizer, weight), optimizer.state[weight]

@@ -115,12 +115,12 @@ class ShardedHead(nn.Module):
             )
 
     def _sample_size(self, classes: int, batch: int) -> int:
-        """Room for a class per sample, so that the size never depends on the labels, and a share of the rest."""
+        """Allows a class per sample, so that the size never depends on the labels, and a share of the rest."""
         own = min(classes, batch)
         return own + math.ceil(self.config.sample_rate * (classes - own)) if self.training else classes
 
     def _sample(self, targets: Tensor) -> tuple[Tensor | None, Tensor]:
-        """The rows to use, and the targets as positions among them."""
+        """Returns the rows to use, and the targets as positions among them."""
         count = len(self.classes)
         if self.config.sample_rate == 1 or not self.training:
             return None, targets
@@ -131,7 +131,7 @@ class ShardedHead(nn.Module):
         return rows, torch.searchsorted(rows, targets).where(here, -1)
 
     def _cross_entropy(self, peaks: Tensor, masses: Tensor, targets: Tensor, totals: Tensor) -> HeadOutput:
-        """From the statistics of `Blocks`, each shards × samples."""
+        """Returns the loss from the statistics of `Blocks`, each shards × samples."""
         peaks, plain = peaks.detach(), targets.sum(0)
         target, rival = self._with_margin(plain), peaks.amax(0)
         top = torch.maximum(rival, target.detach())
@@ -156,20 +156,20 @@ class ShardedHead(nn.Module):
     # Training around the head
 
     def keep_out_of_ddp(self, model: nn.Module) -> None:
-        """Call it on a model that contains this head, before DDP wraps that model."""
+        """Tells DDP to ignore the shard. Call it on a model that contains this head, before DDP wraps that model."""
         names = [name for name, parameter in model.named_parameters() if parameter is self.weight]
         if self.config.sharded:
             internals.keep_out_of_ddp(model, names)
 
     def prepare_optimizer(self, optimizer: Optimizer) -> None:
-        """Refuse an optimizer that has no row-wise form, and have any other update only the sampled rows."""
+        """Refuses an optimizer that has no row-wise form, and has any other update only the sampled rows."""
         if self.config.sharded:
             rowwise.require_row_wise(type(optimizer))
         if self.config.sample_rate < 1:
             rowwise.update_rows_only(optimizer, self.weight)
 
     def share_overflow(self, parameters: Iterable[Tensor]) -> None:
-        """If one shard's gradient is not finite, spoil a gradient on every rank, so that all skip the step.
+        """Spoils a gradient on every rank if one shard's is not finite, so that all skip the step.
 
         Call it between the backward pass and the loss scaler, with the optimizer's parameters.
         """
@@ -181,7 +181,7 @@ class ShardedHead(nn.Module):
             gradient[(0,) * gradient.ndim].add_(zero_or_nan)
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float) -> Tensor:
-        """As torch's, over `parameters` and all shards. Returns the norm, which is the same on every rank."""
+        """Clips as torch does, over `parameters` and all shards. Returns the norm, which is the same on every rank."""
         gradients = [p.grad for p in parameters if p is not self.weight and p.grad is not None]
         # Row by row: one running fp32 sum over millions of rows loses its last digits.
         own = self._own_gradient()
@@ -195,16 +195,16 @@ class ShardedHead(nn.Module):
         return self.weight.detach()[:0] if self.weight.grad is None else rowwise.gradient_values(self.weight)
 
     def save(self, folder: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
-        """Write this rank's rows, and their optimizer state. Give all ranks the same new or empty folder."""
+        """Writes this rank's rows, and their optimizer state. Give all ranks the same new or empty folder."""
         shards.save(Path(folder), self.weight, self.classes, self.num_classes, optimizer)
 
     def load(self, folder: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
-        """Read this rank's rows from what any number of ranks saved. Load the optimizer's other state first."""
+        """Reads this rank's rows from what any number of ranks saved. Load the optimizer's other state first."""
         shards.load(Path(folder), self.weight, self.classes, self.num_classes, optimizer)
 
 
 def _initial_rows(classes: range, features: int, seed: int, deviation: float) -> Tensor:
-    """Each run of classes has a seed of its own, so that a rank draws little more than its own rows."""
+    """Draws a shard's rows. Each run of classes has its own seed, so that a rank draws little more than its own."""
     rows = empty_rows(len(classes), torch.empty(0, features))
     for run in range(classes.start // _ROWS_PER_SEED, math.ceil(classes.stop / _ROWS_PER_SEED)):
         generator = torch.Generator().manual_seed(int(np.random.SeedSequence([seed, run]).generate_state(1)[0]))
@@ -213,15 +213,18 @@ def _initial_rows(classes: range, features: int, seed: int, deviation: float) ->
     return rows
 
 
+# Tensors that cross ranks inside a training step. None of this makes the host wait for a GPU.
+
+
 def summed(tensor: Tensor) -> Tensor:
-    """The sum over the ranks, in place."""
+    """Sums a tensor over the ranks, in place."""
     if ranks.world_size() > 1:
         dist.all_reduce(tensor)
     return tensor
 
 
 def stacked(tensor: Tensor) -> Tensor:
-    """Every rank's tensor along a new first axis. Only this rank's own carries a gradient."""
+    """Returns every rank's tensor along a new first axis. Only this rank's own carries a gradient."""
     parts = [tensor] * ranks.world_size()
     if len(parts) > 1:
         parts = [tensor.new_empty(tensor.shape) for _ in parts]
@@ -238,11 +241,11 @@ class GlobalBatch:
 
     @classmethod
     def of(cls, local: Tensor, equal_batches: bool = False) -> "GlobalBatch":
-        """Unless the sizes are known to be equal, the hosts have to wait for each other to learn them."""
+        """Learns the ranks' batch sizes. Unless those are known to be equal, the hosts have to wait for each other."""
         return cls([len(local)] * ranks.world_size() if equal_batches else ranks.gather_counts(len(local)))
 
     def gather(self, local: Tensor, gain: float = 1.0) -> Tensor:
-        """All ranks' rows. A row's gradient is the sum of what the ranks give it, times `gain`."""
+        """Returns all ranks' rows. A row's gradient is the sum of what the ranks give it, times `gain`."""
         return local if len(self.sizes) == 1 else _Gather.apply(local, self.sizes, gain)
 
 

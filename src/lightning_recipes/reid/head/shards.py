@@ -1,4 +1,4 @@
-"""Which rank has which classes, and the head's files, which any number of ranks can write and read.
+"""The split of the classes over the ranks, and the head's files, which any number of ranks can write and read.
 
 `torch.distributed.checkpoint` would do, but its index is a pickle, and opening a checkpoint must run no code.
 """
@@ -31,7 +31,7 @@ _STATE = "optimizer."
 
 
 def shares(count: int, parts: int) -> list[range]:
-    """Consecutive runs whose lengths differ by at most one."""
+    """Returns consecutive runs whose lengths differ by at most one."""
     size, longer = divmod(count, parts)
     return [range(*ends) for ends in pairwise(part * size + min(part, longer) for part in range(parts + 1))]
 
@@ -41,14 +41,14 @@ def own_share(count: int) -> range:
 
 
 def copy_overlap(source: Any, given: range, target: Tensor, wanted: range) -> None:
-    """Copy the classes that both have. `source` holds the rows of `given`, and `target` those of `wanted`."""
+    """Copies the classes that both have. `source` holds the rows of `given`, and `target` those of `wanted`."""
     start, stop = max(given.start, wanted.start), min(given.stop, wanted.stop)
     if start < stop:
         target[start - wanted.start : stop - wanted.start] = source[start - given.start : stop - given.start]
 
 
 def save(folder: Path, weight: Tensor, held: range, num_classes: int, optimizer: Optimizer | None) -> None:
-    """`weight` has the rows of `held`. Of a replicated head, too, each rank writes only its share."""
+    """Saves `weight`, which has the rows of `held`. Each rank writes only its share, also of a replicated head."""
     if ranks.run_on_rank_zero(lambda: any(folder.glob("rows-*"))):
         raise RecipeError(f"{folder} holds a saved head already. Save to a new folder, then remove the old one.")
     state = optimizer.state.get(weight, {}) if optimizer else {}
@@ -99,7 +99,7 @@ def load(folder: Path, weight: Tensor, held: range, num_classes: int, optimizer:
 
 
 def _restore_state(optimizer: Optimizer, weight: Tensor, path: Path) -> dict[str, Tensor]:
-    """Read the counters, which every file has, and return the tensors that the rows' state goes into."""
+    """Reads the counters, which every file has, and returns the tensors that the rows' state goes into."""
     group, state, targets = group_of(optimizer, weight), optimizer.state[weight], {}
     with _opened(path) as file:
         for key in file.keys():  # noqa: SIM118
@@ -114,7 +114,7 @@ def _restore_state(optimizer: Optimizer, weight: Tensor, path: Path) -> dict[str
 
 
 def _files(folder: Path, num_classes: int, features: int) -> dict[range, Path]:
-    """The files by their classes, once it is sure that they make up this head."""
+    """Returns the files by their classes, once it is sure that they make up this head."""
     matches = filter(None, (_FILE_NAME.fullmatch(path.name) for path in folder.glob("rows-*")))
     named = sorted((int(match[1]), int(match[2]), folder / match[0]) for match in matches)
     if not named:
