@@ -9,7 +9,7 @@ from lightning_recipes.core.predictor import Predictor, as_list
 from lightning_recipes.core.task import Task
 from lightning_recipes.data.images import for_scoring, read_image
 from lightning_recipes.data.listing import FileList, image_files
-from lightning_recipes.data.samples import Samples
+from lightning_recipes.data.sampling import Samples
 from lightning_recipes.networks.zoo import find_architecture
 from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.section import Section

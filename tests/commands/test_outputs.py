@@ -364,7 +364,7 @@ def test_faults_decodes_its_set_once(in_memory, colours, monkeypatch):
 
 
 def test_one_image_starts_no_worker(run, root, monkeypatch):
-    monkeypatch.setattr("lightning_recipes.data.loading.DataLoader", None)
+    monkeypatch.setattr("torch.utils.data.DataLoader", None)
     assert len(rows(predict(run, {"data.workers": 4}, input=root / "val/c0/0.bmp", output="one.csv"))) == 1
 
 

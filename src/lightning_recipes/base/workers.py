@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -73,6 +73,24 @@ def _watch(trainer: Any, parent: int) -> None:
         if received and received.si_pid == trainer.pid:
             break
     os._exit(0)
+
+
+class _Work:
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        self.work = work
+
+    def __getitem__(self, item: Any) -> Any:
+        return self.work(item)
+
+
+def in_workers(work: Callable[[T], R], items: Iterable[T], workers: int, pin_memory: bool = False) -> Iterator[R]:
+    """Yields `work` of each item, in order, from loader processes. With no workers this process does it."""
+    if not workers:
+        return map(work, items)
+    import torch
+
+    options = {"collate_fn": unchanged, "pin_memory": pin_memory, "generator": torch.Generator()}
+    return iter(torch.utils.data.DataLoader(_Work(work), None, sampler=items, **options, **worker_options(workers)))  # type: ignore[arg-type]
 
 
 def in_threads(work: Callable[[T], R], items: Sequence[T], title: str, delay: float = 2) -> list[R]:

@@ -21,8 +21,7 @@ from lightning_recipes.classification.samples import ClassSamples, class_positio
 from lightning_recipes.core.data import SplitDataModule, TaskDataModule
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.data.formats.datasets import Datasets, take_datasets
-from lightning_recipes.data.samples import Batch, Samples
-from lightning_recipes.data.sampling import ScoreBatchSampler, TrainBatchSampler, per_device_batch
+from lightning_recipes.data.sampling import Batch, Samples, ScoreBatchSampler, TrainBatchSampler, per_device_batch
 from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.section import checked

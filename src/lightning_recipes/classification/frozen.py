@@ -18,8 +18,7 @@ from lightning_recipes.classification.feature_cache import FeatureCache
 from lightning_recipes.classification.module import ClassificationModule
 from lightning_recipes.classification.multi_label.metrics import binary_cross_entropy
 from lightning_recipes.classification.probe import choose_penalty, fit_linear, linear_head, set_head
-from lightning_recipes.data.samples import is_padding
-from lightning_recipes.data.sampling import ScoreBatchSampler
+from lightning_recipes.data.sampling import ScoreBatchSampler, is_padding
 
 
 class FrozenModule(ClassificationModule):

@@ -36,7 +36,7 @@ from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.module import TaskModule
 from lightning_recipes.core.optimization import Loss, parse_loss
 from lightning_recipes.core.scoring import Records
-from lightning_recipes.data.samples import images_and_labels
+from lightning_recipes.data.sampling import images_and_labels
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY
 from lightning_recipes.networks.probing import choose_memory_format, evaluating, output_of
 from lightning_recipes.schema.section import checked

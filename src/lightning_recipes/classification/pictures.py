@@ -18,7 +18,7 @@ from lightning_recipes.classification.module import ClassificationModule
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.pictures import Chart, Gallery, Grid, Picture, scored_samples, tile, training_samples
 from lightning_recipes.core.scoring import Records
-from lightning_recipes.data.samples import Samples
+from lightning_recipes.data.sampling import Samples
 
 _LISTED = 16
 _LARGEST_MATRIX = 16

@@ -14,7 +14,7 @@ from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.augment.transforms import crop_and_flip, crop_size, distort
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.data.images import ImageSource, for_scoring, read_input
-from lightning_recipes.data.samples import Samples
+from lightning_recipes.data.sampling import Samples
 from lightning_recipes.data.table import SampleTable, parted
 from lightning_recipes.schema.spec import InputSpec
 

@@ -22,14 +22,13 @@ from lightning_recipes.base.console import format_size, progress, say, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.targets import accepts
-from lightning_recipes.base.workers import usable_cores
+from lightning_recipes.base.workers import in_workers, usable_cores
 from lightning_recipes.config.overrides import Overrides, as_mapping, nest, parse
 from lightning_recipes.data.decoding import encoded_bytes
 from lightning_recipes.data.formats.caffe2 import write_record
 from lightning_recipes.data.formats.finding import is_pattern
 from lightning_recipes.data.formats.packs import is_pack, record_key, write_manifest
 from lightning_recipes.data.images import read_image
-from lightning_recipes.data.loading import in_workers
 from lightning_recipes.data.scanning import SAMPLED, conversion_losses
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.engine.process import quiet_lightning, translate_errors

@@ -22,8 +22,15 @@ from lightning_recipes.core.saving import constructor_arguments, plain_arguments
 from lightning_recipes.data.demos import Writers, resolve_demo
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.listing import FileList, existing_folder, image_files, split_named, subfolders
-from lightning_recipes.data.samples import Batch, Samples
-from lightning_recipes.data.sampling import ScoreBatchSampler, TrainBatchSampler, chosen_seed, limited, per_device_batch
+from lightning_recipes.data.sampling import (
+    Batch,
+    Samples,
+    ScoreBatchSampler,
+    TrainBatchSampler,
+    chosen_seed,
+    limited,
+    per_device_batch,
+)
 from lightning_recipes.data.scanning import content_hashes, digest
 from lightning_recipes.data.splits.groups import group_hashes
 from lightning_recipes.data.splits.reader import Splits

@@ -40,8 +40,7 @@ from lightning_recipes.core.scoring import (
     records_of_average,
 )
 from lightning_recipes.core.steps import RunningMeans
-from lightning_recipes.data.samples import Batch, is_padding
-from lightning_recipes.data.sampling import chosen_seed, seed_generators, step_seed
+from lightning_recipes.data.sampling import Batch, chosen_seed, is_padding, seed_generators, step_seed
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY, Description
 from lightning_recipes.networks.layers import hold_statistics, is_transformer
 from lightning_recipes.networks.probing import choose_memory_format

@@ -12,8 +12,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from lightning_recipes.data.images import read_image
-from lightning_recipes.data.samples import Samples
-from lightning_recipes.data.sampling import BatchIndices
+from lightning_recipes.data.sampling import BatchIndices, Samples
 
 if TYPE_CHECKING:  # `predict` starts without Lightning.
     from lightning_recipes.core.data import TaskDataModule

@@ -22,10 +22,10 @@ from torch.utils.data import default_collate
 from lightning_recipes.base.console import progress, say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import full_precision
+from lightning_recipes.base.workers import in_workers
 from lightning_recipes.core.writing import Journal, WriteJob, journal_for
 from lightning_recipes.data.images import ImageSource, for_scoring, read_input
 from lightning_recipes.data.listing import FileList
-from lightning_recipes.data.loading import in_workers
 from lightning_recipes.networks.checkpoints import checksum
 from lightning_recipes.networks.probing import choose_memory_format
 from lightning_recipes.schema.spec import InputSpec

@@ -16,7 +16,7 @@ from torchmetrics import Metric
 from lightning_recipes.base import internals, ranks
 from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.base.targets import accepts, construct, import_target
-from lightning_recipes.data.samples import is_padding
+from lightning_recipes.data.sampling import is_padding
 from lightning_recipes.schema.recipe import PartConfig
 from lightning_recipes.schema.section import checked
 

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.workers import loader_workers
+from lightning_recipes.base.workers import in_workers, loader_workers
 from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.formats.finding import is_pattern
-from lightning_recipes.data.loading import in_workers
 from lightning_recipes.data.sampling import BatchIndices
 from lightning_recipes.engine.opening import Model, Source
 from lightning_recipes.engine.process import translate_errors

@@ -19,7 +19,7 @@ from lightning_recipes.classification import metrics
 from lightning_recipes.classification.module import ClassificationModule
 from lightning_recipes.classification.networks import all_logits
 from lightning_recipes.core.scoring import Records, compute_on_full_set
-from lightning_recipes.data.samples import images_and_labels
+from lightning_recipes.data.sampling import images_and_labels
 from lightning_recipes.int8 import arithmetic, layers
 from lightning_recipes.int8.arithmetic import project
 from lightning_recipes.int8.config import QuantConfig, unsupported_setting

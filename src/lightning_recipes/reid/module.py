@@ -17,7 +17,7 @@ from lightning_recipes.base.precision import without_autocast
 from lightning_recipes.core.module import TaskModule
 from lightning_recipes.core.optimization import Loss, parse_loss
 from lightning_recipes.core.scoring import Records, compute_on_full_set
-from lightning_recipes.data.samples import images_and_labels
+from lightning_recipes.data.sampling import images_and_labels
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY
 from lightning_recipes.networks.layers import freeze
 from lightning_recipes.networks.probing import output_of

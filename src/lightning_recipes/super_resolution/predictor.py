@@ -18,12 +18,12 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.precision import full_precision
+from lightning_recipes.base.workers import in_workers
 from lightning_recipes.core.predictor import OnnxForm, Predictor, as_list, path_of
 from lightning_recipes.core.writing import WriteJob
 from lightning_recipes.data.decoding import with_image
 from lightning_recipes.data.images import ImageSource
 from lightning_recipes.data.listing import IMAGE_SUFFIXES, FileList
-from lightning_recipes.data.loading import in_workers
 from lightning_recipes.schema.spec import InputSpec
 from lightning_recipes.super_resolution.architectures.residual import RCAN, to_rcan_it
 from lightning_recipes.super_resolution.config import UpscaleConfig

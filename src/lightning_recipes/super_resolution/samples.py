@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_recipes.data.samples import Samples
+from lightning_recipes.data.sampling import Samples
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.spec import as_range
 from lightning_recipes.super_resolution.config import AugmentConfig, DegradeConfig, SuperResolutionDataConfig

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from lightning_recipes.base.console import progress, say, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import full_precision
+from lightning_recipes.base.workers import in_workers
 from lightning_recipes.classification.feature_cache import FeatureCache
 from lightning_recipes.classification.networks import logits_and_features
 from lightning_recipes.data.findings import first_few
 from lightning_recipes.data.images import for_scoring, read_input
 from lightning_recipes.data.listing import ImageList
-from lightning_recipes.data.loading import in_workers
 from lightning_recipes.data.splits.copies import signature
 from lightning_recipes.networks.probing import choose_memory_format, output_of
 from lightning_recipes.schema.spec import InputSpec

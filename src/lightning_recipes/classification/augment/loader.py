@@ -9,8 +9,7 @@ from torch.utils.data import DataLoader
 
 from lightning_recipes.classification.augment import replay
 from lightning_recipes.classification.samples import ClassSamples
-from lightning_recipes.data.samples import Batch, Samples
-from lightning_recipes.data.sampling import BatchIndices
+from lightning_recipes.data.sampling import Batch, BatchIndices, Samples
 
 
 class _Crops(Samples):

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from lightning_recipes.base.console import progress, say
+from lightning_recipes.base.workers import in_workers
 from lightning_recipes.classification.confidence.references import References
 from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.classification.module import ClassificationModule
 from lightning_recipes.classification.samples import ClassSamples
-from lightning_recipes.data.loading import in_workers
 from lightning_recipes.data.sampling import BatchIndices
 
 _MOST_HELD_OUT = 1000

@@ -22,8 +22,7 @@ from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.crops import Box, is_ready
 from lightning_recipes.data.decoding import encoded_bytes, with_image
 from lightning_recipes.data.images import orientation, read_image, read_input
-from lightning_recipes.data.samples import Batch, Samples
-from lightning_recipes.data.sampling import BatchIndices
+from lightning_recipes.data.sampling import Batch, BatchIndices, Samples
 from lightning_recipes.schema.spec import scoring_view
 
 if TYPE_CHECKING:

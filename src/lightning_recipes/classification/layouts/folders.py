@@ -10,8 +10,13 @@ import numpy as np
 
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.imagenet import as_synsets
-from lightning_recipes.classification.layouts.cifar import find_cifar
-from lightning_recipes.classification.layouts.ilsvrc import find_solution, is_numbered, read_solution, with_class_names
+from lightning_recipes.classification.layouts.published import (
+    find_cifar,
+    find_solution,
+    is_numbered,
+    read_solution,
+    with_class_names,
+)
 from lightning_recipes.data.checks import Folder, split_of_table
 from lightning_recipes.data.findings import Findings, as_keys
 from lightning_recipes.data.labels.columns import LabelFile

@@ -1,1 +1,1 @@
-"""Data sets that are kept in shards or databases. `base.py` says what a format supplies."""
+"""Data sets that are kept in shards or databases. `index.py` says what a format supplies."""

@@ -16,8 +16,15 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from lightning_recipes.base.console import progress, say, warn
 from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
-from lightning_recipes.data.formats.base import Columns, IndexWriter, as_label, as_texts, find_column, no_column
-from lightning_recipes.data.formats.index import is_label
+from lightning_recipes.data.formats.index import (
+    Columns,
+    IndexWriter,
+    as_label,
+    as_texts,
+    find_column,
+    is_label,
+    no_column,
+)
 from lightning_recipes.data.formats.parquet import class_names_of, label_column
 from lightning_recipes.data.formats.shards import labelled_set
 from lightning_recipes.data.images import as_array, stored_values

@@ -16,9 +16,8 @@ from braceexpand import braceexpand
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.findings import Report, as_keys, ignore
-from lightning_recipes.data.formats.base import Columns, Format, NoColumn, find_column
 from lightning_recipes.data.formats.datasets import Datasets, dataset_readers
-from lightning_recipes.data.formats.index import CacheEntry, peek
+from lightning_recipes.data.formats.index import CacheEntry, Columns, Format, NoColumn, find_column, peek
 from lightning_recipes.data.formats.packs import find_databases, read_database
 from lightning_recipes.data.formats.parquet import Arrow, Parquet
 from lightning_recipes.data.formats.recordio import RecordIO

@@ -1,27 +1,218 @@
-"""Indexing shards: once, in parallel, and again only when one changes."""
+"""What a storage format supplies, and the index of each shard: made once, in parallel, and again when it changes."""
 
 import json
 import zipfile
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import IO, Any, ClassVar
 
 import numpy as np
 
 from lightning_recipes.base.atomic import locked
 from lightning_recipes.base.cache import CacheFile, CacheNotWritable, digest, file_stamp, reserve
 from lightning_recipes.base.console import progress, say
-from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.errors import RecipeError, format_truncated, nearest
 from lightning_recipes.base.paths import cache_folder
-from lightning_recipes.base.workers import usable_cores
-from lightning_recipes.data.formats.base import Columns, Damage, Format, IndexWriter, Label, ShardIndex
-from lightning_recipes.data.loading import in_workers
+from lightning_recipes.base.workers import in_workers, usable_cores
+from lightning_recipes.data.labels.columns import match_titles
+from lightning_recipes.data.listing import ImageList
+from lightning_recipes.data.table import Kind, ReadOptions, camera_number
 
+NO_CAMERA = -1
+_BETWEEN_UPDATES = 1024
+
+Label = int | str | tuple[int | str, ...] | None
+"""A class's number, its name, several of those, or nothing."""
 _VERSION = 1
 _WORTH_WORKERS = 2**24
 """In bytes of shards."""
 _PEEKED = 1000
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The parts of a sample that are wanted. Those that are not named are recognised."""
+
+    image: str | None = None
+    label: str | None = None
+    kind: Kind | None = "label"
+    """What the label stands for. An identity comes with its camera, and None asks for the images alone."""
+
+    @classmethod
+    def of(cls, options: ReadOptions) -> "Columns":
+        return cls(options.image_column, str(options.label_column or "") or None, options.kind)
+
+
+class Damage(ValueError):
+    """A shard cannot be read any further. The message completes "SHARD ", as "is cut off" does."""
+
+
+class NoColumn(RecipeError):
+    """The data lacks a column that is needed, such as its labels."""
+
+
+@dataclass
+class ShardIndex:
+    shard: Path
+    names: bytes
+    """Each ends with a zero byte."""
+    rows: np.ndarray
+    """For each sample: its first byte, its size, and its label as a position in `labels`."""
+    cameras: np.ndarray
+    """Empty where no sample has one."""
+    labels: list[Label]
+    classes: list[str] | None
+    faults: list[tuple[str, str]]
+    label_sources: dict[str, str]
+    damage: str | None
+    """What is wrong with the shard as a whole. It completes "SHARD "."""
+    is_copied: bool
+    """Whether the rows refer to a copy of the images in the cache."""
+    column_names: Sequence[str] = ()
+    """Of the first sample."""
+
+
+class IndexWriter:
+    """What `Format.scan` fills. It keeps arrays and no objects, since one shard may have 40 million samples."""
+
+    def __init__(self, copy: IO[bytes] | None = None, advance: Callable[[int], object] | None = None) -> None:
+        """`copy` takes the images of a format that needs one. `advance` is told how far into the shard the scan is."""
+        self.classes: list[str] | None = None
+        """The name of each class number, where the shard has them."""
+        self.label_sources: dict[str, str] = {}
+        """Where labels came from, such as "the .cls files", each with the first sample that had its label there."""
+        self.faults: list[tuple[str, str]] = []
+        """Each sample that is left out, with words that complete "Cannot read SAMPLE: "."""
+        self.column_names: list[str] = []
+        """The columns or fields of the first sample, of which one may name its group."""
+        self.last = ""
+        """The name of the last sample that was added."""
+        self.labels: dict[Label, int] = {}
+        self._copy, self._copied, self._advance = copy, 0, advance
+        self._names, self._hashes, self._rows, self._cameras = bytearray(), array("q"), array("q"), array("q")
+
+    def __len__(self) -> int:
+        return len(self._hashes)
+
+    def add(self, name: str, label: Label, start: int, size: int, camera: object = None) -> None:
+        """A sample that is stored in `size` bytes of the shard, from `start` on."""
+        if camera is not None:
+            self._cameras.extend([NO_CAMERA] * (len(self) - len(self._cameras)) + [camera_number(camera)])
+        self.last = name
+        self._names += name.encode(errors="surrogateescape").replace(b"\0", b"?") + b"\0"
+        self._hashes.append(hash(name))
+        self._rows.extend((start, size, self.labels.setdefault(label, len(self.labels))))
+        if self._advance and not len(self._hashes) % _BETWEEN_UPDATES:
+            self._advance(start)
+
+    def copy(self, name: str, label: Label, content: bytes, camera: object = None) -> None:
+        """A sample that is to be read from the cache."""
+        if self._copy:
+            self._copy.write(content)
+        self._copied += len(content)
+        self.add(name, label, self._copied - len(content), len(content), camera)
+
+    def finish(self, shard: Path, damage: str | None = None, is_copied: bool = False) -> ShardIndex:
+        names, hashes = bytes(self._names), np.sort(self._hashes)
+        if (hashes[1:] == hashes[:-1]).any():  # Saved splits and predictions tell samples apart by name.
+            names = b"".join(b"%b#%d\0" % (name, at) for at, name in enumerate(names.split(b"\0")[:-1]))
+        if self._cameras:
+            self._cameras.extend([NO_CAMERA] * (len(self) - len(self._cameras)))
+        rows, cameras = np.array(self._rows, np.int64).reshape(-1, 3), np.array(self._cameras, np.int64)
+        found = list(self.labels), self.classes, self.faults, self.label_sources
+        return ShardIndex(shard, names, rows, cameras, *found, damage, is_copied, self.column_names)
+
+
+class Format(ABC):
+    """A way to store many images in one file, a shard. A format only walks through a shard and says what it finds.
+
+    Finding the shards, indexing them in parallel, the cache, class names and reading by position are common to all.
+    """
+
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    has_columns: ClassVar[bool] = False
+    """Whether `Columns` changes what `scan` finds."""
+    labels_hint: ClassVar[str] = ""
+    """What to do about shards that have no labels."""
+
+    @abstractmethod
+    def scan(self, shard: Path, columns: Columns, into: IndexWriter) -> None:
+        """Add each sample to `into`, in order. Raise `Damage` where the rest is lost."""
+
+    def holds_images(self, path: Path) -> bool:
+        """Whether a file with one of the suffixes is a shard, and not a table about images that lie elsewhere."""
+        return True
+
+    def needs_copy(self, shard: Path) -> bool:
+        """Whether single images are slow to reach, so that `scan` hands them to `into.copy`."""
+        return False
+
+    def side_files(self, shard: Path) -> list[Path]:
+        """Other files that `scan` reads. A change in one renews the index."""
+        return []
+
+    def unpack(self, stored: bytes) -> Path | bytes:
+        """The image in the bytes that `scan` gave for a sample."""
+        return stored
+
+    def where(self, shard: Path, sample: str) -> str:
+        return f"sample {sample} in {shard}"
+
+    def images(self, indexes: list[ShardIndex], options: ReadOptions) -> ImageList | None:
+        """For a format whose samples are not ranges of bytes: its own way to read them."""
+        return None
+
+
+def find_column(role: str, names: Collection[str], place: object, tiers: int = 2) -> str | None:
+    """The one of `names` that means the label, the identity or the camera, as in a label file.
+
+    The first of the `tiers` has only the names that cannot mean anything else.
+    """
+    header = list(names)
+    found = [header[place] for place in match_titles(header, [role], tiers).get(role, ())]
+    if len(found) > 1 and role not in found:
+        raise several_columns("label" if role == "identity" else role, found, place)
+    return role if role in found else next(iter(found), None)
+
+
+def several_columns(role: str, names: Collection[str], place: object) -> RecipeError:
+    fix = f"Name one, as in data.{role}_column={next(iter(names))}."
+    return RecipeError(f"In {place}, {format_truncated(list(names))} could each be the {role}. {fix}")
+
+
+def no_column(role: str, given: str | None, names: Collection[str], place: object) -> RecipeError:
+    has = f"It has {format_truncated(list(names), 10)}."
+    if given:
+        return NoColumn(f"data.{role}_column={given} is not in {place}. {has}{nearest(given, names)}")
+    return NoColumn(f"{place} has no {role} column. {has} Name one with data.{role}_column.")
+
+
+def as_label(value: Any) -> Label:
+    """From a value of JSON, Arrow or NumPy. Raises `ValueError` for what cannot name a class."""
+    if value is None or type(value) is int:
+        return value
+    if isinstance(value, str):
+        return value.strip() or None
+    if hasattr(value, "tolist"):
+        return as_label(value.tolist())
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, list | tuple):
+        labels = tuple(label for label in map(as_label, value) if isinstance(label, int | str))
+        if len(labels) == len(value):
+            return labels
+    raise ValueError(f"its label, {str(value)[:60]}, is neither a class's number nor its name")
+
+
+def as_texts(values: Iterable[object]) -> np.ndarray:
+    return np.array(["" if value is None else str(value) for value in values], object)
 
 
 class CacheEntry:

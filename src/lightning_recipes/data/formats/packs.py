@@ -17,8 +17,7 @@ from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError, first_line, format_truncated, refuse_newer
 from lightning_recipes.base.text import read_text, write_text
 from lightning_recipes.data.findings import Report
-from lightning_recipes.data.formats.caffe2 import BadRecord
-from lightning_recipes.data.formats.database import DATA_FILE, Caffe2, Database, is_database, verify_file
+from lightning_recipes.data.formats.caffe2 import DATA_FILE, BadRecord, Caffe2, Database, is_database, verify_file
 from lightning_recipes.data.formats.shards import Shards, read_shards
 from lightning_recipes.data.listing import SETS, FileList, sets_named, subfolders
 from lightning_recipes.data.table import ReadOptions, SampleTable

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any, ClassVar
 
 from lightning_recipes.base.errors import first_line
-from lightning_recipes.data.formats.base import (
+from lightning_recipes.data.formats.index import (
     Columns,
     Damage,
     Format,

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_recipes.base.errors import RecipeError, first_line
-from lightning_recipes.data.formats.base import Columns, Damage, Format, IndexWriter
+from lightning_recipes.data.formats.index import Columns, Damage, Format, IndexWriter
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
 _FRAME = struct.Struct("<4sI")

@@ -16,8 +16,9 @@ import numpy as np
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
 from lightning_recipes.base.text import read_text
-from lightning_recipes.data.formats.base import (
+from lightning_recipes.data.formats.index import (
     NO_CAMERA,
+    CacheEntry,
     Columns,
     Damage,
     Format,
@@ -25,8 +26,10 @@ from lightning_recipes.data.formats.base import (
     NoColumn,
     ShardIndex,
     as_texts,
+    index_shards,
+    is_label,
+    peek,
 )
-from lightning_recipes.data.formats.index import CacheEntry, index_shards, is_label, peek
 from lightning_recipes.data.listing import FileList, ImageList, Joined
 from lightning_recipes.data.table import JOINER, ReadOptions, SampleTable, joined
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.base.text import as_text
-from lightning_recipes.data.formats.base import (
+from lightning_recipes.data.formats.index import (
     Columns,
     Damage,
     Format,

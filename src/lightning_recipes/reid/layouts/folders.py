@@ -13,7 +13,7 @@ import numpy as np
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.checks import Folder, split_of_table
 from lightning_recipes.data.findings import Findings, as_keys
-from lightning_recipes.data.formats.database import Database
+from lightning_recipes.data.formats.caffe2 import Database
 from lightning_recipes.data.formats.datasets import Datasets
 from lightning_recipes.data.formats.finding import has_identities
 from lightning_recipes.data.formats.packs import find_databases

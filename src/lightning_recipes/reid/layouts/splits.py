@@ -23,8 +23,7 @@ from lightning_recipes.data.splits.reader import Splits
 from lightning_recipes.data.table import SampleTable, Sets
 from lightning_recipes.reid.config import ReidDataConfig
 from lightning_recipes.reid.layouts.folders import DISTRACTOR, IdentityWalker, is_distractor
-from lightning_recipes.reid.layouts.pairs import ListedPairs, is_pair_list, read_pairs
-from lightning_recipes.reid.layouts.pickled_pairs import holds_pickled_images
+from lightning_recipes.reid.layouts.pairs import ListedPairs, holds_pickled_images, is_pair_list, read_pairs
 
 
 class ReidSplits(Splits):
