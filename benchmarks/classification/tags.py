@@ -15,14 +15,14 @@ from sklearn.multiclass import OneVsRestClassifier
 from benchmarks.common import parser, print_table
 from lightning_recipes import Run, evaluate, train
 from lightning_recipes.data.sampling import BatchIndices
-from lightning_recipes.engine.opening import Model, find_source
+from lightning_recipes.engine.models import open_model
 
 
 def features_and_tags(run: Run) -> list[tuple[np.ndarray, np.ndarray]]:
     """Of the run's train, val and test sets. The features come from its cache."""
-    model = Model(find_source(run, None, None, trust=True))
+    model = open_model(run, None, {}, trust=True)
     data = model.task.data(model.spec, ["train", "val", "test"], model.facts)
-    module = model.task.module(model.network(model.facts), model.spec, model.facts, training=False)
+    module = model.task.module(model.network, model.spec, model.facts, training=False)
     data.train_set.augment = None
     sets = []
     for samples in (data.train_set, *data.scored_sets["val"], *data.scored_sets["test"]):

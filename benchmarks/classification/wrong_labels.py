@@ -18,13 +18,13 @@ from lightning_recipes.base.text import write_csv
 from lightning_recipes.classification.audit.features import Describer
 from lightning_recipes.classification.audit.reading import Pooled, read_pooled
 from lightning_recipes.classification.facts import ClassificationFacts
-from lightning_recipes.engine.opening import Model, find_source
+from lightning_recipes.engine.models import open_model
 
 WRONG, SEEDS, DEPTHS = 50, (0, 1, 2), (50, 100)
 
 
 def read(root: Path) -> tuple[Pooled, np.ndarray]:
-    model = Model(find_source(None, "finetune_frozen", {"data.root": root}, False))
+    model = open_model(None, "finetune_frozen", {"data.root": root}, False)
     config = model.task.config
     data = read_pooled(config.data)
     network = model.task.initial_network(model.spec, ClassificationFacts(classes=data.labelled.classes))

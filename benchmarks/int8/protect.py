@@ -4,7 +4,7 @@ import torch
 
 from benchmarks.common import print_table
 from benchmarks.int8.common import RECIPE, int8_parser, photos, pretrained, protected_file
-from lightning_recipes.commands.protect import ProtectOptions, open_classifier
+from lightning_recipes.commands.protect import ProtectOptions, constrained, open_classifier
 from lightning_recipes.int8.arithmetic import SMALL
 from lightning_recipes.int8.storage import read_protected
 
@@ -30,14 +30,13 @@ def main() -> None:
             scores = read_protected(protected_file(options, network)).description.metrics
             add(network, "Float", scores["val/top1_float"])
             add(network, "Protected, calibrated", scores["val/top1"])
-        subject, chosen = open_classifier(
-            None, RECIPE, pretrained(network) | photos(options.data), False, ProtectOptions
-        )
+        model, data = open_classifier("protect", None, RECIPE, pretrained(network) | photos(options.data), False)
         if "no-data" in options.rows:
-            add(network, "Protected with no data: float activations", subject.top1(subject.constrained(0)))
+            uncalibrated = constrained(model, data, ProtectOptions(calibration_images=0))
+            add(network, "Protected with no data: float activations", data.top1(uncalibrated))
         if "7-bit" in options.rows:
-            rival = subject.constrained(chosen.calibration_images, seven_bits)
-            add(network, "Plain 7-bit, fitted and calibrated alike", subject.top1(rival))
+            rival = constrained(model, data, ProtectOptions(), seven_bits)
+            add(network, "Plain 7-bit, fitted and calibrated alike", data.top1(rival))
     print_table(["Network", "Weights", "Top-1 (%)"], rows)
 
 

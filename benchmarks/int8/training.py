@@ -7,7 +7,7 @@ import tempfile
 from benchmarks.common import parser, print_table
 from benchmarks.int8.protect import seven_bits
 from lightning_recipes import Run, train
-from lightning_recipes.commands.protect import ProtectOptions, open_classifier
+from lightning_recipes.commands.protect import ProtectOptions, constrained, open_classifier
 
 MODES = ("qat", "wot", "admm")
 QUIET = {"trainer.enable_progress_bar": False, "report": False}
@@ -42,9 +42,9 @@ def main() -> None:
         gentle = {"optimizer.lr": 5e-3, "optimizer.weight_decay": 0.2, "trainer.max_epochs": options.float_epochs}
         start = train("cifar10", QUIET | small | gentle)
         add("Float", start.metrics["val/top1"])
-        subject, chosen = open_classifier(start.dir, None, {}, False, ProtectOptions)
-        add("`protect`, no training", subject.top1(subject.constrained(chosen.calibration_images)))
-        add("Plain 7-bit, no training", subject.top1(subject.constrained(chosen.calibration_images, seven_bits)))
+        model, data = open_classifier("protect", start.dir, None, {}, False)
+        add("`protect`, no training", data.top1(constrained(model, data, ProtectOptions())))
+        add("Plain 7-bit, no training", data.top1(constrained(model, data, ProtectOptions(), seven_bits)))
 
         for lr in options.lr:
             # The scored set picks nothing: the float run's `checkpointing.best=last` carries over.

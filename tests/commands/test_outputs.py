@@ -351,7 +351,7 @@ def test_train_and_check_name_a_key_without_effect_too(root, capsys):
 @pytest.mark.parametrize("in_memory", [2**31, 0])
 def test_faults_decodes_its_set_once(in_memory, colours, monkeypatch):
     run, decoded = train_tiny(colours), []
-    monkeypatch.setattr("lightning_recipes.commands.opened_classifier._IN_MEMORY_BYTES", in_memory)
+    monkeypatch.setattr("lightning_recipes.exporting.data._IN_MEMORY_BYTES", in_memory)
     monkeypatch.setattr("lightning_recipes.commands.faults._draw", lambda *_: None)
     sample = ClassSamples.sample
     monkeypatch.setattr(ClassSamples, "sample", lambda self, *at: decoded.append(self.name) or sample(self, *at))

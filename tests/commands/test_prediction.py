@@ -1,8 +1,10 @@
 import csv
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from lightning_recipes import RecipeError, evaluate, load, predict
@@ -16,6 +18,13 @@ def test_predict_writes_one_row_per_input_in_order_and_agrees_with_validation(co
     assert header == ["path", "label", "score"]
     assert [row[0] for row in rows] == sorted(map(str, colours.glob("val/*/*.png")))
     assert np.mean([f"/{label}/" in path for path, label, _ in rows]) == pytest.approx(run.metrics["val/top1"])
+
+
+def test_predict_reads_its_checkpoint_once(colours):
+    run = train_tiny(colours)
+    with mock.patch("torch.load", wraps=torch.load) as reading:
+        predict(run.dir, input=colours / "val", output="labels.csv", top_k=2)
+    assert reading.call_count == 1
 
 
 def test_a_loaded_model_needs_no_data_and_takes_any_kind_of_image(colours, tmp_path):

@@ -93,6 +93,8 @@ def test_a_network_that_was_an_object_must_be_named(root):
         ClassificationModule.load_from_checkpoint(path, network=classification.plain_network(3)), module
     )
     assert_same_network(load(path, {"model._target_": "support.classification.plain_network"}), module)
+    named = {"model._target_": "support.classification.plain_network"}
+    assert predict(path, named, input=root / "val", output="labels.csv", top_k=2).is_file()
 
 
 def test_one_of_our_upscalers_describes_itself():

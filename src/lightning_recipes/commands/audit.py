@@ -23,7 +23,7 @@ from lightning_recipes.config.overrides import Overrides, as_mapping
 from lightning_recipes.data.formats.finding import is_pattern
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.engine.distributed.hardware import choose_hardware
-from lightning_recipes.engine.opening import Model, ModelPath, find_source
+from lightning_recipes.engine.models import Model, ModelPath, open_model
 from lightning_recipes.engine.process import translate_errors
 from lightning_recipes.reporting.audit import write_audit_page
 from lightning_recipes.reporting.rendering import is_page
@@ -47,14 +47,14 @@ def audit(
     The data is never changed, and a table that has been edited is replaced only with `overwrite`.
     """
     values, folder = as_mapping(overrides), absolute(output)
-    source = find_source(checkpoint, recipe or (None if checkpoint else _DEFAULT_RECIPE), values, trust)
-    if not isinstance(config := source.config, ClassificationConfig):
+    model = open_model(checkpoint, recipe or (None if checkpoint else _DEFAULT_RECIPE), values, trust)
+    if not isinstance(config := model.config, ClassificationConfig):
         raise RecipeError(f"audit is for classification, and the task here is {config.task}. Use `check`.")
-    if not (source.file or config.model.pretrained or config.init_from):
+    if not (model.checkpoint or config.model.pretrained or config.init_from):
         raise RecipeError(
             f"recipe={config.recipe} alone has random weights. Use recipe={_DEFAULT_RECIPE} or checkpoint=RUN."
         )
-    warn_of_unused("audit", values, config, bool(source.file))
+    warn_of_unused("audit", values, config, bool(model.checkpoint))
     if "data.skip_unreadable" in values and not config.data.skip_unreadable:
         warn("data.skip_unreadable=false has no effect on audit, which leaves out such images and says so.")
     _keep_out_of_data(folder, config.data)
@@ -66,7 +66,6 @@ def audit(
     data, device = read_pooled(config.data), choose_hardware(config.trainer).first_device
     # Building a network draws random weights, which must not move the caller's generator.
     with torch.random.fork_rng(devices=[]), translate_errors():
-        model = Model(source)
         describer = Describer(_network(model, data), model.spec, config.model.args, device)
         size = config.data.batch_size
         size = size if "data.batch_size" in values else min(size, 32 if device.type == "cpu" else 256)
@@ -97,14 +96,14 @@ def _keep_out_of_data(folder: Path, data: DataConfig) -> None:
 
 def _network(model: Model, data: SampleTable) -> nn.Module:
     task = model.task
-    if model.facts:
+    if model.checkpoint:
         is_frozen = isinstance(task.config, ClassificationConfig) and task.config.head.fit
         if not is_frozen and model.facts.split.trained.among(data.images).any():
             warn(
                 "The run trained on some of these images, so its features may hide their wrong labels. "
                 f"Those of recipe={_DEFAULT_RECIPE} cannot."
             )
-        return model.network(model.facts)
+        return model.network
     # The head is never used, but one that is loaded must fit its file.
     loads_head = task.config.init_from and not task.config.init_exclude
     facts = task.facts_without_data() if loads_head else ClassificationFacts(classes=data.in_order())

@@ -14,7 +14,7 @@ from lightning_recipes.config.overrides import Overrides, as_mapping
 from lightning_recipes.core.task import resolve_monitor
 from lightning_recipes.engine.distributed.hardware import Hardware, choose_hardware
 from lightning_recipes.engine.distributed.launch import on_every_rank
-from lightning_recipes.engine.opening import Model, ModelPath, Source, find_source
+from lightning_recipes.engine.models import Model, ModelPath, open_model
 from lightning_recipes.engine.process import quiet_lightning, translate_errors
 from lightning_recipes.engine.run_folder.result import Result, versions
 from lightning_recipes.engine.trainer import check_trainer, score
@@ -43,13 +43,13 @@ def evaluate(
     if overwrite and not targets:
         warn("overwrite has no effect without output=FILE.json.")
     values = as_mapping(overrides)
-    source = find_source(checkpoint, recipe, values, trust, scoring=True)
-    warn_of_unused("evaluate", values, source.config, bool(source.file))
-    if not source.config.trainer.validates:
+    model = open_model(checkpoint, recipe, values, trust, scoring=True)
+    warn_of_unused("evaluate", values, model.config, bool(model.checkpoint))
+    if not model.config.trainer.validates:
         raise RecipeError("trainer.limit_val_batches=0 leaves nothing to score.")
-    hardware = choose_hardware(source.config.trainer)
-    check_trainer(source.config.trainer, hardware)
-    result = on_every_rank(hardware, _evaluate, source, hardware, split)
+    hardware = choose_hardware(model.config.trainer)
+    check_trainer(model.config.trainer, hardware)
+    result = on_every_rank(hardware, _evaluate, model, hardware, split)
     say(result.table())
     for details in result.details.values():
         for note in details.get("notes", ()):
@@ -68,14 +68,14 @@ def _holds_scores(path: Path) -> bool:
     return b'"format_version"' in file_start(path) and bool(Result.model_validate(json.loads(path.read_bytes())))
 
 
-def _evaluate(source: Source, hardware: Hardware, split: str) -> Result:
+def _evaluate(model: Model, hardware: Hardware, split: str) -> Result:
     with quiet_lightning(), translate_errors():
-        model = Model(source)
-        task, config = model.task, model.task.config
-        data = ranks.run_on_rank_zero(lambda: task.data(model.spec, [split], model.facts))
-        facts = model.facts or data.facts
-        module = task.module(model.network(facts), model.spec, facts, training=False)
-        say(f"Scoring {source.file or config.init_from or config.model.name} on {data.summary()}")
+        task, config = model.task, model.config
+        data = ranks.run_on_rank_zero(lambda: task.data(model.spec, [split], model.saved_facts))
+        facts = model.saved_facts or data.facts
+        module = task.module(model.build_network(facts), model.spec, facts, training=False)
+        weights = model.checkpoint.path if model.checkpoint else config.init_from or config.model.name
+        say(f"Scoring {weights} on {data.summary()}")
         if labels := getattr(data, "labels_summary", None):
             say(f"Labels   {labels}")
         scores = score(module, data, config, hardware, split)

@@ -13,9 +13,9 @@ from lightning_recipes.base.paths import absolute
 from lightning_recipes.commands.unused_keys import warn_of_unused
 from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping, flatten, take_options
-from lightning_recipes.engine.opened_model import OpenedModel
-from lightning_recipes.engine.opening import ModelPath, find_source
+from lightning_recipes.engine.models import Model, ModelPath, open_model
 from lightning_recipes.exporting.comparing import compare_scores
+from lightning_recipes.exporting.data import ModelData
 from lightning_recipes.exporting.writing import ExportOptions, is_export, write_onnx, write_safetensors
 from lightning_recipes.networks.onnx_files import is_onnx
 
@@ -45,22 +45,27 @@ def export(
     outputs = Outputs([target], is_export, "an earlier export", overwrite)
     values = as_mapping(overrides) | options
     chosen = take_options(values, ExportOptions)
-    source = find_source(checkpoint, recipe, values | _ON_ONE_CPU, trust)
+    model = open_model(checkpoint, recipe, values | _ON_ONE_CPU, trust)
+    model.require_weights()
     if target.is_file() and not overwrite:
-        _refuse_input(target, {"checkpoint": source.file} | flatten(source.config.plain()))
-    warn_of_unused("export", values, source.config, bool(source.file))
+        _refuse_input(target, model)
+    warn_of_unused("export", values, model.config, bool(model.checkpoint))
     if "trainer.precision" in values:
         say("The precision of the file is set by precision=fp16 or precision=int8.")
     with torch.random.fork_rng(devices=[]):
-        opened = OpenedModel(source, "data.root" in values, torch.device("cpu"))
-        (write_onnx if is_onnx(target) else write_safetensors)(opened, outputs, chosen)
+        data = ModelData(model, "data.root" in values, torch.device("cpu"))
+        if is_onnx(target):
+            write_onnx(model, data, outputs, chosen)
+        else:
+            write_safetensors(model, outputs, chosen)
         if is_onnx(target) or chosen.precision == "fp16":
-            compare_scores(opened, target)
+            compare_scores(model, data, target)
     return target
 
 
-def _refuse_input(target: Path, keys: dict[str, Any]) -> None:
+def _refuse_input(target: Path, model: Model) -> None:
     """An earlier export may be the only copy of the weights that this model started from."""
+    keys = {"checkpoint": model.checkpoint and model.checkpoint.path} | flatten(model.config.plain())
     for key, value in keys.items():
         if isinstance(value, str | Path) and os.path.isfile(value) and target.samefile(value):  # noqa: PTH113
             raise RecipeError(f"{target} is this model's {key}. Choose another output, or add overwrite=true.")

@@ -17,11 +17,11 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import Outputs, csv_header
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.text import write_csv
-from lightning_recipes.commands.opened_classifier import OpenedClassifier
 from lightning_recipes.commands.protect import ProtectOptions, constrained, open_classifier
 from lightning_recipes.config.compose import Recipe
-from lightning_recipes.config.overrides import Overrides, as_mapping
-from lightning_recipes.engine.opening import ModelPath
+from lightning_recipes.config.overrides import Overrides, as_mapping, take_options
+from lightning_recipes.engine.models import ModelPath
+from lightning_recipes.exporting.data import ModelData
 from lightning_recipes.int8 import layers
 from lightning_recipes.int8.storage import SCHEMES, flipped, from_blocks, random_flips, to_blocks
 
@@ -95,13 +95,13 @@ def faults(
     folder = absolute(output)
     tables, chart = [folder / name for name in _COLUMNS], folder / "faults.png"
     outputs = Outputs([*tables, chart], _is_own, "a result of faults", overwrite)
-    classifier, chosen = open_classifier(
-        "faults", checkpoint, recipe, as_mapping(overrides) | options, trust, FaultOptions
-    )
-    if not classifier.can_score:
+    values = as_mapping(overrides) | options
+    chosen = take_options(values, FaultOptions)
+    model, data = open_classifier("faults", checkpoint, recipe, values, trust)
+    if not data.can_score:
         raise RecipeError("`faults` needs a validation set. Name one with data.root=DIR or data.val_root=DIR.")
     results = []
-    for result in _sweep(classifier, constrained(classifier, chosen), chosen):
+    for result in _sweep(constrained(model, data, chosen), data, chosen, model.config.seed):
         results.append(result)
         with outputs.writing(*tables):  # A long sweep that is stopped keeps what it has.
             _write_tables(folder, results)
@@ -121,22 +121,22 @@ def _is_own(path: Path) -> bool:
     return csv_header(table) == _COLUMNS[table.name]
 
 
-def _sweep(classifier: OpenedClassifier, network: nn.Module, options: FaultOptions) -> Iterator[FaultResult]:
+def _sweep(network: nn.Module, data: ModelData, options: FaultOptions, seed: int) -> Iterator[FaultResult]:
     integers = [layer.integers for layer in layers.layers_of_type(network, layers.Stored)]
-    clean, clean_top1 = to_blocks(integers), classifier.top1(network)
+    clean, clean_top1 = to_blocks(integers), data.top1(network)
     stored = {name: SCHEMES[name].encode(clean) for name in options.schemes}
     for rate, name in product([0.0, *sorted(set(options.rates))], stored):
         trials = []
         for repeat in range(options.repeats):
             # The draw does not depend on the scheme, so all schemes meet the same flips among the weights.
-            generator = np.random.default_rng([classifier.config.seed, repeat, *rate.as_integer_ratio()])
+            generator = np.random.default_rng([seed, repeat, *rate.as_integer_ratio()])
             flips = random_flips(8 * len(stored[name]), rate, generator)
-            data = SCHEMES[name].decode(flipped(stored[name], flips)).data
+            decoded = SCHEMES[name].decode(flipped(stored[name], flips)).data
             top1 = clean_top1
-            if wrong := int(np.count_nonzero(data != clean)):
-                faulty = from_blocks(data, ((tensor.dtype, tensor.shape) for tensor in integers))
+            if wrong := int(np.count_nonzero(decoded != clean)):
+                faulty = from_blocks(decoded, ((tensor.dtype, tensor.shape) for tensor in integers))
                 laid_out = [old.clone().copy_(new) for old, new in zip(integers, faulty, strict=True)]
-                top1 = classifier.top1(layers.stored_copy(network, laid_out))
+                top1 = data.top1(layers.stored_copy(network, laid_out))
             trials.append((top1, len(flips), wrong))
         yield FaultResult(name, SCHEMES[name].space_cost, rate, *zip(*trials, strict=True))
 

@@ -1,9 +1,8 @@
 """`load`, and the `predict` command."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, nearest
@@ -14,22 +13,21 @@ from lightning_recipes.base.workers import loader_workers
 from lightning_recipes.commands.unused_keys import warn_of_unused
 from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping, take_options
-from lightning_recipes.core.predictor import Predictor
+from lightning_recipes.core.task import Task
 from lightning_recipes.core.writing import WriteJob
 from lightning_recipes.data.formats.finding import is_pattern, names_shards, stored_files
 from lightning_recipes.data.listing import FileList, list_images
 from lightning_recipes.data.scanning import decode_all, warn_of_conversion
 from lightning_recipes.data.table import ReadOptions
 from lightning_recipes.engine.distributed.hardware import choose_hardware
-from lightning_recipes.engine.opening import Model, ModelPath, Source, find_source
+from lightning_recipes.engine.models import ModelPath, open_model
 from lightning_recipes.engine.process import translate_errors
 from lightning_recipes.schema.data import DataConfig
 from lightning_recipes.schema.recipe import PredictOptions
 from lightning_recipes.schema.section import Section, fields
-from lightning_recipes.schema.tasks import find_task
 
 
-class _Reading(Section):
+class _SkipOption(Section):
     skip_unreadable: bool | None = None
 
 
@@ -40,19 +38,11 @@ def load(
     recipe: Recipe | None = None,
     trust: bool = False,
 ) -> Any:
-    """The task's `Predictor` on the CPU, in eval mode: the network with its preprocessing. It reads no data."""
+    """Returns the task's `Predictor` on the CPU, in eval mode: the network with its preprocessing."""
     values = as_mapping(overrides)
-    source = find_source(checkpoint, recipe, values, trust)
-    warn_of_unused("load", values, source.config, bool(source.file))
-    return _predictor(source)
-
-
-def _predictor(source: Source) -> Predictor:
-    # Building a network draws random weights, which must not move the caller's generator.
-    with torch.random.fork_rng(devices=[]):
-        model = Model(source)
-        facts = model.facts or model.task.facts_without_data()
-        return model.task.predictor(model.network(facts), model.spec, facts).eval()
+    model = open_model(checkpoint, recipe, values, trust)
+    warn_of_unused("load", values, model.config, bool(model.checkpoint))
+    return model.predictor()
 
 
 def predict(
@@ -76,29 +66,21 @@ def predict(
         raise RecipeError(f"input={given} does not exist.")
 
     values = as_mapping(overrides) | options
-    task = find_task(find_source(checkpoint, recipe, None, trust).config.task)
-    chosen = take_options(values, task.predict_options_type)
     # Every task's `predict` takes it, also where its training does not.
     if "data.skip_unreadable" in values:
         values["skip_unreadable"] = values.pop("data.skip_unreadable")
-    skip = take_options(values, _Reading).skip_unreadable
-    for key in values:
-        if (
-            "." not in key
-            and key not in fields(task.config_type)
-            and (hint := nearest(key, fields(task.predict_options_type)))
-        ):
-            raise RecipeError(f"Unknown key {key}.{hint}")
-    source = find_source(checkpoint, recipe, values, trust)
-    warn_of_unused("predict", values, source.config, bool(source.file))
-    data, device = source.config.data, choose_hardware(source.config.trainer).first_device
+    skip = take_options(values, _SkipOption).skip_unreadable
+    model = open_model(checkpoint, recipe, values, trust, config_keys=_without_options)
+    chosen = take_options(values, model.task.predict_options_type)
+    warn_of_unused("predict", values, model.config, bool(model.checkpoint))
+    data, device = model.config.data, choose_hardware(model.config.trainer).first_device
     # A CPU is fastest with a batch that fits its caches.
     size = data.batch_size if "data.batch_size" in values else min(data.batch_size, 32 if device.type == "cpu" else 256)
     job = WriteJob(overwrite, getattr(data, "skip_unreadable", False) if skip is None else skip, size, source=given)
-    if listed := task.images_listed_in(given):
+    if listed := model.task.images_listed_in(given):
         job.label_file = given
     files = listed or _input_files(given, data, job)
-    predictor = _predictor(source).to(device)
+    predictor = model.predictor().to(device)
     later_batches = (len(files) - 1) // (size if predictor.spec.size else 1)
     predictor.workers = min(loader_workers(data.workers, device.type), later_batches)
     warn_of_conversion(files, predictor.spec.pixel_range)
@@ -109,6 +91,15 @@ def predict(
     count = sum(path not in job.problems for path in files) if job.problems else len(files)
     say(f"Wrote {target} for {count:,} image(s).")
     return target
+
+
+def _without_options(task: type[Task], values: Mapping[str, Any]) -> dict[str, Any]:
+    keys = dict(values)
+    take_options(keys, task.predict_options_type)
+    for key in keys.keys() - fields(task.config_type):
+        if "." not in key and (hint := nearest(key, fields(task.predict_options_type))):
+            raise RecipeError(f"Unknown key {key}.{hint}")
+    return keys
 
 
 def _input_files(given: Path, data: DataConfig, job: WriteJob) -> FileList:

@@ -1,7 +1,7 @@
 """The `protect` command."""
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import NonNegativeInt
 from torch import nn
@@ -10,12 +10,14 @@ from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import absolute
-from lightning_recipes.commands.opened_classifier import OpenedClassifier
+from lightning_recipes.classification.task import Classification
 from lightning_recipes.commands.unused_keys import warn_of_unused
 from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping, take_options
-from lightning_recipes.engine.opening import ModelPath, find_source
-from lightning_recipes.int8 import layers
+from lightning_recipes.engine.distributed.hardware import choose_hardware
+from lightning_recipes.engine.models import Model, ModelPath, open_model
+from lightning_recipes.exporting.data import ModelData
+from lightning_recipes.int8 import arithmetic, calibration, layers
 from lightning_recipes.int8.storage import is_protected, write_protected
 from lightning_recipes.networks.checkpoints import Description
 from lightning_recipes.schema.section import Section
@@ -26,27 +28,40 @@ class ProtectOptions(Section):
     """The most training images to calibrate on. With 0, activations stay float."""
 
 
-Options = TypeVar("Options", bound=ProtectOptions)
-
-
 def open_classifier(
-    command: str,
-    checkpoint: ModelPath | None,
-    recipe: Recipe | None,
-    values: dict[str, Any],
-    trust: bool,
-    kind: type[Options],
-) -> tuple[OpenedClassifier, Options]:
-    options = take_options(values, kind)
-    source = find_source(checkpoint, recipe, values, trust)
-    warn_of_unused(command, values, source.config, bool(source.file))
-    return OpenedClassifier(source, names_data="data.root" in values), options
+    command: str, checkpoint: ModelPath | None, recipe: Recipe | None, values: dict[str, Any], trust: bool
+) -> tuple[Model, ModelData]:
+    """Opens a float or an int8 classifier on the first device, and refuses any model that cannot be protected."""
+    model = open_model(checkpoint, recipe, values, trust)
+    warn_of_unused(command, values, model.config, bool(model.checkpoint))
+    if not isinstance(model.task, Classification):
+        raise RecipeError(f"Only classifiers can be protected, and this is a model of the task {model.config.task}.")
+    if model.config.data.multi_label:
+        raise RecipeError("Only a model with one label an image can be protected. Use `export precision=int8`.")
+    model.require_weights()
+    device = choose_hardware(model.config.trainer).first_device
+    layers.weighted_layers(model.network.to(device))
+    if broken := [key for key, tensor in model.network.state_dict().items() if not tensor.isfinite().all()]:
+        raise RecipeError(f"The network holds values that are not finite, first in {broken[0]}.")
+    return model, ModelData(model, "data.root" in values, device)
 
 
-def constrained(classifier: OpenedClassifier, options: ProtectOptions) -> nn.Module:
-    network = classifier.constrained(options.calibration_images)
-    if network is classifier.network and "calibration_images" in options.model_fields_set:
-        warn("calibration_images has no effect: these weights are calibrated already.")
+def constrained(
+    model: Model, data: ModelData, options: ProtectOptions, limits: arithmetic.Limits = arithmetic.block_limits
+) -> nn.Module:
+    """Returns the int8 network that meets the constraint. One that was not trained to is fitted and calibrated."""
+    network, normalize = model.network, data.normalize
+    stored = layers.layers_of_type(network, layers.Stored)
+    if not stored or any(arithmetic.count_large(layer.integers) for layer in stored):
+        say("Fitting each channel's scale to the constraint")
+        network = calibration.fitted(network, limits)
+    elif not layers.rounds_activations(network):
+        network = layers.stored_copy(network)
+    else:
+        if "calibration_images" in options.model_fields_set:
+            warn("calibration_images has no effect: these weights are calibrated already.")
+        return network
+    calibration.calibrate(network, model.network, normalize, data.training_images(options.calibration_images))
     return network
 
 
@@ -67,22 +82,22 @@ def protect(
     """
     target = absolute(output)
     outputs = Outputs([target], is_protected, "a protected file", overwrite)
-    classifier, chosen = open_classifier(
-        "protect", checkpoint, recipe, as_mapping(overrides) | options, trust, ProtectOptions
-    )
-    _refuse_damaged(classifier)
-    scored = classifier.can_score
-    network = constrained(classifier, chosen)
+    values = as_mapping(overrides) | options
+    chosen = take_options(values, ProtectOptions)
+    model, data = open_classifier("protect", checkpoint, recipe, values, trust)
+    _refuse_damaged(model)
+    scored = data.can_score
+    network = constrained(model, data, chosen)
     metrics = {}
     if scored:
-        before = classifier.top1(classifier.network)
-        after = before if network is classifier.network else classifier.top1(network)
-        kind = "int8" if layers.is_stored(classifier.network) else "float"
+        before = data.top1(model.network)
+        after = before if network is model.network else data.top1(network)
+        kind = "int8" if layers.is_stored(model.network) else "float"
         metrics = {"val/top1": after, f"val/top1_{kind}": before}
         say(f"Top-1 before ({kind}): {before:.4f}\nTop-1 after (protected): {after:.4f}")
     calibrated = layers.rounds_activations(network)
     with outputs.writing():
-        write_protected(target, network.state_dict(), _describe(classifier, metrics), calibrated)
+        write_protected(target, network.state_dict(), _describe(model, data, metrics), calibrated)
     say(f"Wrote {target}: {_sizes(network, target)}")
     if not calibrated:
         say("Activations stay float, and the file says so. To calibrate them, give training images with data.root=DIR.")
@@ -91,20 +106,20 @@ def protect(
     return target
 
 
-def _refuse_damaged(classifier: OpenedClassifier) -> None:
-    opened = classifier.model.checkpoint
+def _refuse_damaged(model: Model) -> None:
+    opened = model.checkpoint
     if opened and (opened.details.get("zeroed") or opened.details.get("wrong")):
         raise RecipeError(f"{opened.path} has errors that cannot be corrected, and new check bits would hide them.")
 
 
-def _describe(classifier: OpenedClassifier, metrics: dict[str, float]) -> Description:
-    """All that opening the file needs, and the data that it was scored on."""
-    kept = classifier.config.model_dump(mode="json", include={"recipe", "model", "data", "augment", "loss"})
-    facts = classifier.model.facts or (classifier.data.facts if classifier.data else classifier.facts)
+def _describe(model: Model, data: ModelData, metrics: dict[str, float]) -> Description:
+    """Returns all that opening the file needs, and the data that it was scored on."""
+    kept = model.config.model_dump(mode="json", include={"recipe", "model", "data", "augment", "loss"})
+    facts = model.saved_facts or (data.datamodule or model).facts
     # The training images' names and features can outweigh a small network, and no code protects the header.
     small = facts.model_dump(mode="json", exclude={"split": {"trained"}, "references": True})
-    config, step = {"task": "int8", **kept}, classifier.model.step
-    return Description(config=config, spec=classifier.spec, facts=small, step=step, metrics=metrics)
+    config, step = {"task": "int8", **kept}, model.step
+    return Description(config=config, spec=model.spec, facts=small, step=step, metrics=metrics)
 
 
 def _sizes(network: nn.Module, path: Path) -> str:

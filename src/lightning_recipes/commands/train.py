@@ -19,7 +19,7 @@ from lightning_recipes.data.sampling import per_device_batch
 from lightning_recipes.engine.distributed.hardware import Hardware, choose_hardware
 from lightning_recipes.engine.distributed.launch import on_every_rank
 from lightning_recipes.engine.job import Job
-from lightning_recipes.engine.opening import require_trusted_network
+from lightning_recipes.engine.models import require_trusted_network
 from lightning_recipes.engine.process import quiet_lightning, translate_errors
 from lightning_recipes.engine.run_folder.folder import add_final_facts
 from lightning_recipes.engine.run_folder.result import Run

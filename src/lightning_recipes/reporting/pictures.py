@@ -15,7 +15,7 @@ from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.pictures import Picture
 from lightning_recipes.core.scoring import Records
 from lightning_recipes.engine.distributed.hardware import choose_hardware
-from lightning_recipes.engine.opening import Model, find_source
+from lightning_recipes.engine.models import open_model
 from lightning_recipes.engine.trainer import score
 
 
@@ -41,20 +41,18 @@ def draw_pictures(
 ) -> list[Picture]:
     """A run that has just ended passes its data and its best validation's records, and nothing is scored again."""
     with torch.random.fork_rng(devices=[]):
-        source = find_source(run, None, {"trainer.devices": 1} | _data_paths(run), trust, scoring=True)
-        model = Model(source)
+        model = open_model(run, None, {"trainer.devices": 1} | _data_paths(run), trust, scoring=True)
         assert model.checkpoint is not None
-        assert model.facts is not None
         is_run = (run / "config.yaml").is_file()
-        if not (is_run or source.config.data.root):
+        if not (is_run or model.config.data.root):
             raise RecipeError("its checkpoint does not name the data, which only our DataModules do.")
         splits = ["train", "val"] if model.checkpoint.description.metrics or not is_run else ["train"]
         data = data or model.task.data(model.spec, splits, model.facts)
-        module = model.task.module(model.network(model.facts), model.spec, model.facts, training=False)
+        module = model.task.module(model.network, model.spec, model.facts, training=False)
         if records is not None:
             module.records, module.weights_variant = records, model.checkpoint.description.weights_variant
         elif "val" in splits:
-            score(module, data, source.config, choose_hardware(source.config.trainer), "val")
+            score(module, data, model.config, choose_hardware(model.config.trainer), "val")
         with torch.no_grad():
             pictures = model.task.pictures(module.cpu().eval(), data)
     with suppress(RecipeError):  # A run that is read-only can still have its page written elsewhere.

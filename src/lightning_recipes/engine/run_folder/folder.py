@@ -16,7 +16,7 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.task import Task, resolve_monitor
-from lightning_recipes.engine.opening import Model, Source
+from lightning_recipes.engine.models import Model
 from lightning_recipes.engine.run_folder.recovery import recover
 from lightning_recipes.engine.run_folder.result import Result, versions
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY, read_checkpoint, read_torch_file, write_torch_file
@@ -145,9 +145,9 @@ def add_final_facts(task: Task, best: Path, data: TaskDataModule | None, device:
     if not task.lacks_final_facts(facts):
         return
     with torch.random.fork_rng(devices=[]):
-        model = Model(Source(task.config, best))
+        model = Model(task.config, read_checkpoint(best))
         data = data or task.data(model.spec, ["train", "val"] if task.config.trainer.validates else ["train"], facts)
-        module = task.module(model.network(facts), model.spec, facts, training=False)
+        module = task.module(model.build_network(facts), model.spec, facts, training=False)
         facts = task.final_facts(module.to(device).eval(), data, facts)
     content = read_torch_file(best, verify=False)
     content[DESCRIPTION_KEY]["facts"] = facts.model_dump(mode="json")
