@@ -1,3 +1,7 @@
+import json
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -46,12 +50,21 @@ def test_only_what_is_new_is_computed(tmp_path, capsys):
         assert "Features 21 computed" in capsys.readouterr().out
 
 
-def test_a_damaged_cache_costs_only_time(colours, tmp_path, capsys):
+def test_a_cache_that_cannot_be_written_costs_only_time(colours, tmp_path, capsys):
     first = fit(colours)
-    (file,) = (tmp_path / "cache/features").iterdir()
-    file.write_bytes(b"x" * 4096)
+    shutil.rmtree(tmp_path / "cache/features")
+    (tmp_path / "cache/features").write_text("a file in the way")
     assert fit(colours).metrics == first.metrics
     assert "Features are not cached" in capsys.readouterr().out
+
+
+def test_a_changed_config_of_a_hub_folder_is_noticed(colours, capsys):
+    fit(colours)
+    config = json.loads(Path("model/config.json").read_text())
+    Path("model/config.json").write_text(json.dumps(config | {"num_attention_heads": 4}))
+    capsys.readouterr()
+    fit(colours)
+    assert "Features 48 computed" in capsys.readouterr().out
 
 
 def test_the_run_is_a_start_and_a_teacher(colours):

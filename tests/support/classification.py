@@ -67,3 +67,17 @@ def small(config, folder):
 
 def assembled_network(num_classes, activation, pool):
     return nn.Sequential(nn.Conv2d(3, 4, 3), activation(), pool, nn.Flatten(), nn.Linear(4, num_classes))
+
+
+class PooledNetwork(nn.Module):
+    """Its pooling is code, which neither its layers nor its weights show."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.body, self.head = nn.Conv2d(3, 4, 3), nn.Linear(4, num_classes)
+
+    def pool(self, maps):
+        return maps.mean((2, 3))
+
+    def forward(self, images):
+        return self.head(self.pool(self.body(images).relu()))

@@ -17,7 +17,7 @@ from lightning_recipes.base.text import write_text
 
 OTHER_CACHE = "Set LIGHTNING_RECIPES_CACHE to a writable folder that has room."
 
-_ANNOUNCED_BYTES = 10**9
+ANNOUNCED_BYTES = 10**9
 
 
 class CacheNotWritable(RecipeError):
@@ -25,7 +25,7 @@ class CacheNotWritable(RecipeError):
 
 
 def file_stamp(path: Path) -> str:
-    """A text that changes whenever the file does. It is empty if there is no such file."""
+    """Returns a text that changes whenever the file does. It is empty if there is no such file."""
     try:
         status = path.stat()
     except OSError:
@@ -35,7 +35,7 @@ def file_stamp(path: Path) -> str:
 
 
 def file_checksum(path: Path) -> int:
-    """The CRC-32 of a file's content."""
+    """Returns the CRC-32 of a file's content."""
     value, size = 0, path.stat().st_size
     with (
         path.open("rb") as file,
@@ -48,7 +48,7 @@ def file_checksum(path: Path) -> int:
 
 
 def digest(*parts: object) -> str:
-    """A short file name that stands for these plain values."""
+    """Returns a short file name that stands for these plain values."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
@@ -68,7 +68,7 @@ class CacheFile:
         self._seal = folder / f"{self.path.name}.seal"
 
     def is_sound(self) -> bool:
-        """Whether the file is there, as it was written. It is read through only if its own stamp has changed."""
+        """Tells whether the file is there, as it was written. It is read through only if its own stamp has changed."""
         with suppress(OSError, ValueError):
             checksum, stamp = self._seal.read_text().split()
             return stamp == file_stamp(self.path) or self.seal(checksum)
@@ -120,6 +120,6 @@ def reserve(kind: str, size: int, action: str, always_say: bool = False) -> Path
         raise CacheNotWritable(f"Cannot write to {folder}: {error.strerror}. {OTHER_CACHE}") from None
     if size > free:
         raise CacheNotWritable(f"{plan} That disk has {format_size(free)} free. {OTHER_CACHE}")
-    if always_say or size > _ANNOUNCED_BYTES:
+    if always_say or size > ANNOUNCED_BYTES:
         say(f"Note     {plan}")
     return folder

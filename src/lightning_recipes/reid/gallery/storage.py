@@ -134,7 +134,7 @@ class Saved:
     """Why the folder's files cannot be read, in which case there are no entries."""
 
 
-class _Manifest(BaseModel):
+class Manifest(BaseModel):
     kind: str = "gallery"
     format_version: int = FORMAT_VERSION
     model: ModelId
@@ -212,7 +212,7 @@ def _read(folder: Path, vectors: Path, table: Path, manifest: Path) -> Saved:
     if manifest.is_file():
         content = json.loads(manifest.read_bytes())
         refuse_newer(folder, content["format_version"], FORMAT_VERSION)
-        described = _Manifest.model_validate(content)
+        described = Manifest.model_validate(content)
     mapped, columns = np.lib.format.open_memmap(vectors, "r"), _read_table(table)
     if mapped.ndim != 2 or mapped.dtype.kind != "f" or len(mapped) != len(columns[0]):
         raise ValueError(f"{TABLE} has {len(columns[0]):,} rows, and {VECTORS} is {mapped.dtype} {list(mapped.shape)}")
@@ -278,7 +278,7 @@ def write_gallery(
     The earlier gallery is kept as a backup if it is damaged, or if it loses an entry whose path fails `may_change`.
     """
     sums = _row_sums(entries.vectors.blocks())
-    manifest = _Manifest(
+    manifest = Manifest(
         model=model,
         crc32=_sampled_checksum(entries),
         identities_crc32=_text_checksum(entries.identities),
