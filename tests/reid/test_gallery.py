@@ -18,7 +18,7 @@ from lightning_recipes import RecipeError, evaluate, export, load, predict
 from lightning_recipes.cli import main
 from lightning_recipes.reid import Embedding, IdentityGallery, Reidentifier
 from lightning_recipes.reid.gallery import search, storage
-from lightning_recipes.reid.gallery.identities import identities_in_names
+from lightning_recipes.reid.gallery.gallery import identities_in_names
 from support.reid import train_tiny, write_identities, write_image, write_market
 from support.runs import REPOSITORY
 

@@ -26,10 +26,9 @@ from lightning_recipes.engine.callbacks.nonfinite import NonFiniteGuard
 from lightning_recipes.engine.callbacks.progress import RunProgressBar, ScoreLine, Throughput
 from lightning_recipes.engine.distributed.hardware import Hardware
 from lightning_recipes.engine.process import translate_errors
-from lightning_recipes.engine.run_folder.folder import RunFolder
+from lightning_recipes.engine.run_folder.folder import RunFolder, Summary
 from lightning_recipes.engine.run_folder.logs import MetricsTable, outside_loggers, tensorboard_logger
-from lightning_recipes.engine.run_folder.result import Result, Run, doubts
-from lightning_recipes.engine.run_folder.summary import Summary
+from lightning_recipes.engine.run_folder.result import Result, Run, regression_warnings
 from lightning_recipes.engine.trainer import build_trainer, fit_arguments, instantiate_section
 from lightning_recipes.networks.checkpoints import Description, read_checkpoint
 from lightning_recipes.networks.layers import freeze
@@ -228,7 +227,7 @@ class Job:
             facts = self.task.facts_type.model_validate(self.description.facts)
             for doubt in (
                 *self.task.doubts(result.metrics, facts),
-                *doubts(result, self.description.metrics, self.direction),
+                *regression_warnings(result, self.description.metrics, self.direction),
             ):
                 warn(doubt)
         return Run(self.folder.path)

@@ -22,7 +22,7 @@ from lightning_recipes.networks.layers import is_named
 from lightning_recipes.networks.weights import Weights, load_weights
 from lightning_recipes.reid.config import ReidConfig, ReidentifierOptions
 from lightning_recipes.reid.facts import ReidFacts, spec_for
-from lightning_recipes.reid.gallery.identities import is_label_file, listed_images
+from lightning_recipes.reid.gallery.gallery import is_label_file, listed_images
 from lightning_recipes.reid.networks import (
     Embedder,
     ForeignWeights,

@@ -7,7 +7,7 @@ from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import first_line
 from lightning_recipes.base.text import read_text
 from lightning_recipes.core.pictures import Picture
-from lightning_recipes.engine.run_folder.summary import Summary
+from lightning_recipes.engine.run_folder.folder import Summary
 from lightning_recipes.reporting.charts import curve_charts
 from lightning_recipes.reporting.comparison import write_comparison
 from lightning_recipes.reporting.logs import read_logs

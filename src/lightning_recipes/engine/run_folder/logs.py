@@ -44,7 +44,7 @@ class MetricsTable(Logger):
         return str(self.path.parent)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """They are in config.yaml."""
+        """Does nothing, since they are in config.yaml."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -81,7 +81,7 @@ class MetricsTable(Logger):
 
 
 def outside_loggers(config: RecipeConfig, folder: Path, held: ExitStack) -> list[Logger]:
-    """The config's loggers. The folder keeps the name of each one's run, so that a resume continues it.
+    """Builds the config's loggers. The folder keeps the name of each one's run, so that a resume continues it.
 
     `held` ends with the job, and then closes the runs that would outlive it.
     """

@@ -38,13 +38,13 @@ class Result(BaseModel):
     best_step: int | None = None
     """The step of the weights that `metrics` describes."""
     weights: str | None = None
-    """Where a run keeps several sets of weights: the one that won, such as `raw` or `ema`."""
+    """The weights that won, such as `raw` or `ema`, where a run keeps several sets."""
     metrics: dict[str, int | float | None] = {}
     """A score that is not a finite number is None."""
     start: dict[str, int | float | None] = {}
     """The scores before the first step, where the run began with trained weights."""
     details: dict[str, Any] = {}
-    """From `evaluate`: what the task adds to the scores, by set."""
+    """What the task adds to the scores of `evaluate`, by set."""
     error: str | None = None
     versions: dict[str, str] = {}
 
@@ -59,8 +59,8 @@ class Result(BaseModel):
         return indent(text_table(rows), "  ")
 
 
-def doubts(result: Result, last: Mapping[str, float], direction: str) -> Iterator[str]:
-    """Warn of a run that ended below its start. `last` holds the scores of the final weights."""
+def regression_warnings(result: Result, last: Mapping[str, float], direction: str) -> Iterator[str]:
+    """Yields a warning for a run that ended below its start. `last` holds the scores of the final weights."""
     start, end = result.start.get(result.monitor), last.get(result.monitor)
     if start is not None and end is not None and (end < start if direction == "max" else end > start):
         kept = " best.ckpt holds the starting weights." if result.best_step == 0 else ""
@@ -73,12 +73,12 @@ def doubts(result: Result, last: Mapping[str, float], direction: str) -> Iterato
 class MetricsFile(NamedTuple):
     columns: list[str]
     rows: list[list[str]]
-    """Those that are sound."""
+    """The rows that are sound."""
     damaged: bool
 
 
 def read_metrics(path: Path) -> MetricsFile:
-    """A run's metrics.csv. A last line that is cut off is no damage: the run is writing it, or was killed."""
+    """Reads a run's metrics.csv. A last line that is cut off is no damage: the run is writing it, or was killed."""
     text = path.read_bytes().decode(errors="replace") if path.is_file() else ""
     columns, *rows = [_cells(line) for line in text.rpartition("\n")[0].split("\n")]
     if columns[:1] != ["step"]:
@@ -116,7 +116,7 @@ class Run:
         object.__setattr__(self, "dir", absolute(self.dir))
 
     def _repr_html_(self) -> str:
-        """The summary that a notebook shows."""
+        """Returns the summary that a notebook shows."""
         result = self.result
         rows = "".join(f"<tr><th>{escape(n)}</th><td>{format_score(s)}</td></tr>" for n, s in result.metrics.items())
         title = f"<b>{escape(result.recipe)}</b>, {result.status} at step {result.step:,}"

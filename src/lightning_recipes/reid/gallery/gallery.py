@@ -1,12 +1,12 @@
-"""A gallery as Python code uses it."""
-
-from __future__ import annotations
+"""A gallery of known identities as Python code uses it, and where its images and their identities come from."""
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,26 +14,51 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_recipes.base.cache import file_stamp
-from lightning_recipes.base.console import progress, warn
+from lightning_recipes.base.console import progress, say, warn
 from lightning_recipes.base.errors import Damaged, RecipeError, format_truncated, nearest
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.core.predictor import as_list, path_of
+from lightning_recipes.data.findings import Report, refuse
+from lightning_recipes.data.formats.finding import stored_files, within_shard
 from lightning_recipes.data.images import ImageSource
-from lightning_recipes.data.listing import image_files, spread
-from lightning_recipes.reid.config import ReidentifierOptions
+from lightning_recipes.data.labels.columns import read_table
+from lightning_recipes.data.labels.rows import RowMatcher
+from lightning_recipes.data.labels.sheets import TABLE_SUFFIXES
+from lightning_recipes.data.listing import (
+    FileList,
+    StoredFiles,
+    existing_folder,
+    image_files,
+    list_images,
+    spread,
+    visible_entries,
+)
+from lightning_recipes.data.table import ReadOptions
+from lightning_recipes.reid.config import ReidentifierOptions, ScoringConfig
 from lightning_recipes.reid.gallery import storage
-from lightning_recipes.reid.gallery.identities import gallery_images, identities_in_names, identities_of
 from lightning_recipes.reid.gallery.search import SAME_IMAGE, Embedding, Match, find_matches, identity_sizes
-from lightning_recipes.reid.gallery.storage import Entries, Saved, Vectors
+from lightning_recipes.reid.gallery.storage import TABLE, Entries, Saved, Vectors
+from lightning_recipes.reid.verification.model_id import ModelId
 from lightning_recipes.schema.section import checked
-
-if TYPE_CHECKING:
-    from lightning_recipes.reid.predictor import Reidentifier
 
 Images = ImageSource | Embedding | Iterable[ImageSource | Embedding]
 _PathLike = str | os.PathLike[str]
 
 _TRIED_IMAGES = 8
+_MARKET_NAME = re.compile(r"(?:([^/]*)/)?(-1|\d+)_c\d+[^/]*")
+_NOBODY = ("-1", "0000")
+
+
+class Embedder(Protocol):
+    """What a gallery needs of a `Reidentifier`."""
+
+    features: int
+    model_id: ModelId
+    scoring: ScoringConfig
+
+    def outputs(self, images: Iterable[ImageSource]) -> Iterator[Tensor]: ...
+
+    def threshold(self, false_accept: float, sizes: np.ndarray) -> float: ...
 
 
 class IdentityGallery:
@@ -45,7 +70,7 @@ class IdentityGallery:
         model: What `load` returns for a re-identification checkpoint.
     """
 
-    def __init__(self, model: Reidentifier) -> None:
+    def __init__(self, model: Embedder) -> None:
         self.model = model
         self._folder: Path | None = None
         self._revision: object = None
@@ -72,8 +97,8 @@ class IdentityGallery:
         self._folder, self._revision = folder, saved.revision
 
     @classmethod
-    def open(cls, source: _PathLike, model: Reidentifier) -> IdentityGallery:
-        """A saved gallery, whose vectors stay on disk; or a folder of images or a label file, which are embedded."""
+    def open(cls, source: _PathLike, model: Embedder) -> "IdentityGallery":
+        """Open a saved gallery, whose vectors stay on disk, or embed a folder of images or a label file."""
         gallery, source = cls(model), absolute(source)
         if is_saved_gallery(source):
             gallery._read(source)
@@ -87,17 +112,17 @@ class IdentityGallery:
 
     @property
     def paths(self) -> list[Path | None]:
-        """Of each image. One that was given in memory has none."""
+        """Each image's path. One that was given in memory has none."""
         return [Path(path) if path else None for path in self._entries.paths]
 
     @property
     def identities(self) -> list[str | None]:
-        """Of each image."""
+        """Each image's identity, where that is known."""
         return [identity or None for identity in self._entries.identities]
 
     def add(self, images: Images, identity: str | int | Iterable[str | int | None] | None = None) -> None:
         """Add images with one identity for all, or one for each. A file that is there already is replaced."""
-        given = _listed(images)
+        given = _as_images(images)
         each = [identity] * len(given) if isinstance(identity, str) or not np.iterable(identity) else list(identity)
         if len(each) != len(given):
             raise RecipeError(f"There are {len(each):,} identities for {len(given):,} images.")
@@ -106,7 +131,7 @@ class IdentityGallery:
         files = (None if isinstance(image, Embedding) else path_of(image) for image in given)
         stamps = [file_stamp(absolute(file)) if file else "" for file in files]
         names = ["" if name is None else str(name) for name in each]
-        self._added += zip(embedded(self.model, given).numpy(), paths, names, stamps, strict=True)
+        self._added += zip(embed_all(self.model, given).numpy(), paths, names, stamps, strict=True)
         if self._known_paths is None:
             self._known_paths = set(self._held.paths) - {""}
         new = set(filter(None, paths)) - self._known_paths
@@ -126,11 +151,11 @@ class IdentityGallery:
         return len(held) - len(self)
 
     def threshold(self, false_accept: float) -> float:
-        """The cosine that this share of strangers reach with their best match in this gallery."""
-        return self.model.threshold(false_accept, identity_sizes(_some(self._entries).identities))
+        """Return the cosine that this share of strangers reach with their best match in this gallery."""
+        return self.model.threshold(false_accept, identity_sizes(_require_images(self._entries).identities))
 
     def match(self, queries: Images, top_k: int = 10, false_accept: float | None = None) -> list[list[Match]]:
-        """Each query's best matches, best first. A file never matches itself."""
+        """Return each query's best matches, best first. A file never matches itself."""
         return search(self.model, self._entries, queries, top_k, false_accept)
 
     def save(self, folder: _PathLike | None = None, *, overwrite: bool = False) -> Path:
@@ -157,21 +182,21 @@ class IdentityGallery:
 
 
 def search(
-    model: Reidentifier, gallery: Entries, queries: Images, top_k: int, false_accept: float | None
+    model: Embedder, gallery: Entries, queries: Images, top_k: int, false_accept: float | None
 ) -> list[list[Match]]:
-    top_k, gallery = checked(ReidentifierOptions, {"top_k": top_k}).top_k, _some(gallery)
+    top_k, gallery = checked(ReidentifierOptions, {"top_k": top_k}).top_k, _require_images(gallery)
     threshold = None if false_accept is None else model.threshold(false_accept, identity_sizes(gallery.identities))
-    given = _listed(queries)
-    return list(find_matches(embedded(model, given), _paths(given), gallery, top_k, threshold, model.scoring))
+    given = _as_images(queries)
+    return list(find_matches(embed_all(model, given), _paths(given), gallery, top_k, threshold, model.scoring))
 
 
-def _some(entries: Entries) -> Entries:
+def _require_images(entries: Entries) -> Entries:
     if not len(entries):
         raise RecipeError("The gallery holds no images.")
     return entries
 
 
-def _listed(images: Any) -> list[Any]:
+def _as_images(images: Any) -> list[Any]:
     return [images] if isinstance(images, Embedding) else as_list(images)
 
 
@@ -180,7 +205,7 @@ def _paths(images: list[Any]) -> list[str]:
     return [str(absolute(path)) if path else "" for path in paths]
 
 
-def embedded(model: Reidentifier, images: list[Any]) -> Tensor:
+def embed_all(model: Embedder, images: list[Any]) -> Tensor:
     vectors = torch.empty(len(images), model.features)
     pending = [at for at, image in enumerate(images) if not isinstance(image, Embedding)]
     outputs = model.outputs(images[at] for at in pending)
@@ -199,7 +224,7 @@ def is_saved_gallery(source: Path) -> bool:
     return source.is_dir() and storage.is_saved(source) and not any(image_files(source))
 
 
-def usable_entries(saved: Saved, folder: Path, model: Reidentifier) -> Entries:
+def usable_entries(saved: Saved, folder: Path, model: Embedder) -> Entries:
     """Return a saved gallery's entries, unless some are damaged or another model made them."""
     entries, maker = saved.entries, saved.model
     if damaged := [entries.paths[at] or f"an image of {entries.identities[at]!r}" for at in saved.damaged_rows]:
@@ -222,8 +247,8 @@ def usable_entries(saved: Saved, folder: Path, model: Reidentifier) -> Entries:
     return entries
 
 
-def _could_be_own(entries: Entries, model: Reidentifier, folder: Path) -> bool:
-    """For embeddings that name no model: whether this one gives them again, for some image that is still there."""
+def _could_be_own(entries: Entries, model: Embedder, folder: Path) -> bool:
+    """Tell whether this model gives embeddings that name no model again, for some image that is still there."""
     cosines = []
     for at in spread(len(entries), _TRIED_IMAGES):
         try:
@@ -234,3 +259,85 @@ def _could_be_own(entries: Entries, model: Reidentifier, folder: Path) -> bool:
     if not cosines:
         warn(f"{folder} does not say which model made it, and its images are gone. It is taken to be this model's.")
     return not cosines or max(cosines) > SAME_IMAGE
+
+
+def is_label_file(path: Path) -> bool:
+    return path.suffix.lower() in TABLE_SUFFIXES and path.is_file()
+
+
+def gallery_images(source: Path) -> tuple[FileList, Path | None]:
+    """Return the images of a folder or of shards, or those that a label file lists, and then that file."""
+    if is_label_file(source):
+        return listed_images(source), source
+    if stored := stored_files(source, ReadOptions()):
+        return stored, None
+    if not (files := list_images(existing_folder(source, "gallery"))):
+        raise RecipeError(f"gallery={source} holds no images.")
+    return files, None
+
+
+def listed_images(label_file: Path) -> FileList:
+    return FileList(label_file.parent, _read_label_file(label_file, refuse))
+
+
+def identities_of(files: FileList, label_file: Path | None) -> list[str]:
+    """Return each image's identity, or "" where it has none, and say where they came from."""
+    names = [files.name(index) for index in range(len(files))]
+    problems: list[str] = []
+    # A file that merely lies in the folder may be out of date or about other images, and must not stop the job.
+    path = label_file or _label_file_in(files.folder)
+    listed = _read_label_file(path, refuse if label_file else problems.append) if path else {}
+    if any(name in listed for name in names):
+        identities, source = [listed.get(name, "") for name in names], str(path)
+        if problems:
+            warn(f"{len(problems):,} row(s) of the label file are not used. {problems[0]}")
+    elif isinstance(files, StoredFiles) and any(identities := files.identities()):
+        source = f"the labels in {files.folder}"
+    else:
+        source = f"the names in {files.folder}"
+        # A shard's own name, which starts each of its images' paths, is nobody's.
+        identities = identities_in_names(list(map(within_shard, names)) if isinstance(files, StoredFiles) else names)
+    if known := list(filter(None, dict.fromkeys(identities))):
+        unknown = f"; {count:,} image(s) have none" if (count := identities.count("")) else ""
+        say(f"Labels   {format_truncated(known)}: the identities, from {source}{unknown}")
+    return identities
+
+
+def identities_in_names(names: Sequence[str]) -> list[str]:
+    """Take from relative paths the number in Market-1501's file names, or else the first folder, as in training."""
+    matches = map(_MARKET_NAME.fullmatch, names)
+    if all(match and match[1] in (None, match[2]) for match in matches):
+        numbers = (name.rpartition("/")[2].partition("_")[0] for name in names)
+        return ["" if number in _NOBODY else number for number in numbers]
+    folders = [name.partition("/")[0] if "/" in name else "" for name in names]
+    if len(set(folders)) == 1 and folders[0]:  # It may be the one folder that an archive unpacks to.
+        inner = identities_in_names([name.partition("/")[2] for name in names])
+        return inner if len(set(inner)) > 1 else folders
+    return folders
+
+
+def _label_file_in(folder: Path) -> Path | None:
+    found = []
+    for path in (Path(entry.path) for entry in visible_entries(folder)):
+        if path.suffix.lower() in (".csv", ".tsv", ".jsonl") and path.name != TABLE:
+            with suppress(RecipeError):
+                read_table(path, ["path", "identity"], may_be_empty=["identity"], report=lambda _: None)
+                found.append(path)
+    if len(found) > 1:
+        warn(
+            f"{folder} has several label files: {format_truncated([path.name for path in found])}. To use one, "
+            "name it instead."
+        )
+    return found[0] if len(found) == 1 else None
+
+
+def _read_label_file(label_file: Path, report: Report) -> dict[str, str]:
+    """Return the identities by the images' names."""
+    table = read_table(label_file, ["path", "identity"], may_be_empty=["identity"], report=report)
+    matcher, listed = RowMatcher(label_file.parent, report, report), dict[str, str]()
+    for row, (written, identity) in enumerate(zip(table.columns["path"], table.columns["identity"], strict=True)):
+        if name := matcher.only(table, row, matcher.candidates(written, label_file.parent, label_file.stem)):
+            identity = "" if identity == _NOBODY[0] else identity
+            if listed.setdefault(os.path.normpath(name), identity) != identity:
+                report(f"{table.where(row)}: {name} was listed before with another identity. Keep one row.")
+    return listed

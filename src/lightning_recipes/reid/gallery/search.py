@@ -29,15 +29,15 @@ _GROUP = 16
 @dataclass(frozen=True)
 class Embedding:
     path: Path | None
-    """None for an image that was given in memory."""
+    """It is None for an image that was given in memory."""
     vector: np.ndarray
-    """float32 of length 1, so that a dot product is a cosine."""
+    """It is float32 and of length 1, so that a dot product is a cosine."""
 
 
 @dataclass(frozen=True)
 class Match:
     position: int
-    """In the gallery."""
+    """The image's place in the gallery."""
     path: Path | None
     score: float
     """The cosine similarity; with re-ranking, 1 − the re-ranked distance."""
@@ -47,7 +47,7 @@ class Match:
 
 
 def identity_sizes(identities: Sequence[str]) -> np.ndarray:
-    """How many images each identity has. An image with none may show anyone, so it counts as one of its own."""
+    """Count each identity's images. An image with no identity may show anyone, so it counts as one of its own."""
     counts = Counter(identities)
     unknown = counts.pop("", 0)
     return np.concatenate([np.fromiter(counts.values(), np.int64), np.ones(unknown, np.int64)])
@@ -56,7 +56,7 @@ def identity_sizes(identities: Sequence[str]) -> np.ndarray:
 def find_matches(
     queries: Tensor, paths: Sequence[str], gallery: Entries, top_k: int, threshold: float | None, scoring: ScoringConfig
 ) -> Iterator[list[Match]]:
-    """Each query's matches, best first, but for its own file. `paths` are the queries'."""
+    """Yield each query's matches, best first, but for its own file. `paths` are the queries'."""
     with full_precision(queries.device):
         scores, positions = nearest_rows(queries, gallery.vectors, top_k + 1)
         if not (scores < 1.1).all():
@@ -81,7 +81,7 @@ def find_matches(
 
 
 def _own_position(gallery: Entries, path: str, cosines: np.ndarray, positions: np.ndarray) -> int:
-    """Where the query's own file is in the gallery, or -1. Following the links of every path would take too long."""
+    """Find the query's own file in the gallery, or return -1. Following every path's links would take too long."""
     for cosine, at in zip(cosines, positions, strict=True) if path else ():
         other = gallery.paths[at]
         if cosine > SAME_IMAGE:
@@ -98,7 +98,7 @@ def _real(path: str) -> str:
 
 
 def _reranked(queries: Tensor, own: np.ndarray, gallery: Entries, count: int, scoring: ScoringConfig) -> list[Tensor]:
-    """The best scores, their positions and their cosines. It takes the whole gallery into memory."""
+    """Return the best scores, their positions and their cosines. It takes the whole gallery into memory."""
     from lightning_recipes.reid.metrics import reranked_similarity
 
     features, rows = torch.from_numpy(np.concatenate([gallery.vectors[:], queries.numpy()[own < 0]])), own.copy()
@@ -111,7 +111,7 @@ def _reranked(queries: Tensor, own: np.ndarray, gallery: Entries, count: int, sc
 
 
 def nearest_rows(queries: Tensor, gallery: Vectors, count: int) -> tuple[Tensor, Tensor]:
-    """Each query's `count` highest cosines and their positions, best first. All vectors have length 1."""
+    """Return each query's `count` highest cosines and their positions, best first. All vectors have length 1."""
     count = min(count, len(gallery))
 
     def search(starts: range) -> tuple[Tensor, Tensor]:
@@ -137,7 +137,7 @@ def _best(cosines: Tensor, positions: Tensor, count: int) -> tuple[Tensor, Tenso
 
 
 def _candidates(cosines: Tensor, worst: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The queries that find something better than their `worst` match, with their best cosines and those columns.
+    """Return the queries that beat their `worst` match, with their best cosines and those columns.
 
     After the first blocks they are few. A group of columns is looked into only if its highest cosine is good enough.
     """

@@ -48,7 +48,7 @@ class Vectors:
     tables: tuple[Any, ...]
     """Each has a `shape`, and gives rows for an array of positions."""
     rows: np.ndarray
-    """Positions in the tables, laid end to end."""
+    """The rows' positions in the tables, laid end to end."""
 
     @classmethod
     def of(cls, table: Any) -> "Vectors":
@@ -62,7 +62,7 @@ class Vectors:
         return self.tables[0].shape[1]
 
     def __getitem__(self, positions: Any) -> np.ndarray:
-        """A float32 copy of these rows."""
+        """Return a float32 copy of these rows."""
         rows, starts = self.rows[positions], self._starts()
         owners = starts.searchsorted(rows, "right") - 1
         if len(used := np.unique(owners)) == 1:
@@ -124,12 +124,12 @@ class Saved:
 
     entries: Entries
     model: ModelId | None = None
-    """The one that made it. Release 0.1 did not record that."""
+    """The model that made it. Release 0.1 did not record that."""
     edited: bool = False
     """Whether someone has changed what `predict` wrote: from Python, or by hand in the column of identities."""
     damaged_rows: list[int] = field(default_factory=list)
     revision: object = None
-    """Differs between any two galleries that differ."""
+    """It differs between any two galleries that differ."""
     error: RecipeError | None = None
     """Why the folder's files cannot be read, in which case there are no entries."""
 
@@ -150,13 +150,13 @@ def _text_checksum(column: list[str], start: int = 0) -> int:
 
 
 def _sampled_checksum(entries: Entries) -> int:
-    """The checksum of release 0.2, which covers the paths and a few rows."""
+    """Return the checksum of release 0.2, which covers the paths and a few rows."""
     rows = entries.vectors[np.array(spread(len(entries), _SAMPLED_ROWS), np.int64)]
     return _text_checksum(entries.paths, zlib.crc32(rows.astype("<f4").tobytes()))
 
 
 def _row_sums(blocks: Iterable[np.ndarray]) -> np.ndarray:
-    """Each row's bits, summed as integers. Any flipped bit changes that, and it is five times as fast as a CRC."""
+    """Sum each row's bits as integers. Any flipped bit changes that, and it is faster than a CRC."""
     sums = (np.asarray(block, "<f4").view("<u4").sum(1, dtype=np.uint32) for block in blocks)
     return np.concatenate([np.empty(0, np.uint32), *sums]).astype("<u4")
 
@@ -231,7 +231,7 @@ def _read(folder: Path, vectors: Path, table: Path, manifest: Path) -> Saved:
 
 
 def _read_table(path: Path) -> list[list[str]]:
-    """Row by row and exactly as written, which a label file's reader is not made for."""
+    """Read row by row and exactly as written, which a label file's reader is not made for."""
     with path.open(newline="", encoding="utf-8-sig", errors="surrogateescape") as file:
         rows = filter(None, csv.reader(file))
         if (header := next(rows, []))[:1] != ["path"]:
