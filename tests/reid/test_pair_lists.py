@@ -9,7 +9,7 @@ import pytest
 
 from lightning_recipes import RecipeError, check, evaluate, load, report
 from lightning_recipes.reid.layouts.pairs import read_pairs
-from lightning_recipes.reid.verification.ten_fold import fold_of_each, pair_scores
+from lightning_recipes.reid.verification import fold_of_each, pair_scores
 from support.reid import tiny, train_tiny, write_identities, write_image
 
 # In each of ten folds, two pairs of one identity and then two of two: a name and a number for each image.

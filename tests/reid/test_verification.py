@@ -12,10 +12,15 @@ from lightning_recipes import RecipeError
 from lightning_recipes.base import ranks
 from lightning_recipes.reid import VerificationScores, retrieval
 from lightning_recipes.reid.retrieval import Labels, cosine_similarity
-from lightning_recipes.reid.verification.calibration import Calibration, curves_of_set
-from lightning_recipes.reid.verification.model_id import ModelId
-from lightning_recipes.reid.verification.rates import AllPairs, error_rates
-from lightning_recipes.reid.verification.ten_fold import fold_of_each, pair_scores
+from lightning_recipes.reid.verification import (
+    AllPairs,
+    Calibration,
+    ModelId,
+    curves_of_set,
+    error_rates,
+    fold_of_each,
+    pair_scores,
+)
 from support.runs import on_each
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from lightning_recipes import Result, report
-from lightning_recipes.commands.sweep_table import close_sweep, sweep_outputs
+from lightning_recipes.commands.sweep import close_sweep, sweep_outputs
 from lightning_recipes.config.writing import as_yaml
 
 

@@ -5,8 +5,7 @@ from torch import nn
 from lightning_recipes.core.facts import Facts
 from lightning_recipes.networks.onnx_files import OnnxNetwork
 from lightning_recipes.reid.config import ReidDataConfig
-from lightning_recipes.reid.verification.calibration import Calibration
-from lightning_recipes.reid.verification.model_id import ModelId
+from lightning_recipes.reid.verification import Calibration, ModelId
 from lightning_recipes.schema.spec import InputSpec
 
 

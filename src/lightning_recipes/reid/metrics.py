@@ -14,7 +14,15 @@ from torchmetrics.utilities import dim_zero_cat
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.reid.config import ScoringConfig
 from lightning_recipes.reid.retrieval import METRICS, Labels, Similarity, chunks, cosine_similarity, score
-from lightning_recipes.reid.verification.rates import AllPairs, error_rates
+from lightning_recipes.reid.verification import (
+    BINS,
+    AllPairs,
+    Curve,
+    bin_of,
+    curves_of_list,
+    curves_of_set,
+    error_rates,
+)
 from lightning_recipes.schema.section import checked
 
 _NO_CAMERA = -(2**62)
@@ -215,3 +223,46 @@ def _intersection(codes: sparse.csr_array, query: int, gallery: sparse.csc_array
     theirs = gallery[:, codes.indices[own]]
     smaller = np.minimum(theirs.data, np.repeat(codes.data[own], np.diff(theirs.indptr)))
     return np.bincount(theirs.indices, smaller, gallery.shape[0]).astype(np.float32)
+
+
+def is_list(records: Mapping[str, Tensor]) -> bool:
+    return "pair" in records
+
+
+def in_file_order(records: Mapping[str, Tensor]) -> list[Any]:
+    """Return the arguments of `RetrievalScores.update`. Ties are broken by the order of the files."""
+    order = records["position"].argsort() if "position" in records else slice(None)
+    keys = ("embedding", "label", "camera", "is_query", "in_gallery")
+    return [records[key][order] if key in records else None for key in keys]
+
+
+def listed_pairs(records: Mapping[str, Tensor]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Return the first image's row, the cosine, `same` and the fold of each pair whose images were both scored."""
+    first = (records["pair"][:-1] == records["pair"][1:]).nonzero()[:, 0]
+    vectors = functional.normalize(records["embedding"].float())
+    cosines = torch.linalg.vecdot(vectors[first], vectors[first + 1])
+    return first.numpy(), cosines.numpy(), records["same"][first].numpy(), records["fold"][first].numpy()
+
+
+def _all_pairs(records: Mapping[str, Tensor], shared: bool) -> AllPairs:
+    features, *known = in_file_order(records)
+    queries, gallery, labels = sides_of(label_table(*known))
+    return AllPairs(cosine_similarity(features[queries], features[gallery]), *labels, shared=shared)
+
+
+def stranger_curves(records: Mapping[str, Tensor]) -> list[Curve]:
+    """Every rank calls it. It is empty where the records have no pairs of different identities."""
+    if "embedding" not in records or not records["embedding"].isfinite().all():
+        return []
+    if is_list(records):
+        _, cosines, same, _ = listed_pairs(records)
+        return curves_of_list(cosines[~same])
+    return curves_of_set(_all_pairs(records, shared=True)) if "label" in records else []
+
+
+def histograms(records: Mapping[str, Tensor]) -> np.ndarray:
+    """Return what `AllPairs.histograms` does, on one rank."""
+    if not is_list(records):
+        return _all_pairs(records, shared=False).histograms()
+    _, cosines, same, _ = listed_pairs(records)
+    return np.stack([np.bincount(bin_of(cosines[kind]), minlength=BINS) for kind in (~same, same)])

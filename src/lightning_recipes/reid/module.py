@@ -26,12 +26,16 @@ from lightning_recipes.reid.data import ReidDataModule
 from lightning_recipes.reid.facts import model_id_for, whole_person
 from lightning_recipes.reid.head.rowwise import gradient_values
 from lightning_recipes.reid.head.sharded import GlobalBatch, ShardedHead
-from lightning_recipes.reid.metrics import RetrievalScores, VerificationScores
+from lightning_recipes.reid.metrics import (
+    RetrievalScores,
+    VerificationScores,
+    in_file_order,
+    is_list,
+    listed_pairs,
+    stranger_curves,
+)
 from lightning_recipes.reid.networks import Embedder, build_embedder, default_spec, embed, find_backbone
-from lightning_recipes.reid.verification.calibration import Calibration, Curve
-from lightning_recipes.reid.verification.model_id import ModelId
-from lightning_recipes.reid.verification.sets import in_file_order, is_list, listed_pairs, stranger_curves
-from lightning_recipes.reid.verification.ten_fold import pair_scores
+from lightning_recipes.reid.verification import Calibration, Curve, ModelId, pair_scores
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 

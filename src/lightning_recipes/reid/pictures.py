@@ -5,8 +5,8 @@ import numpy as np
 from lightning_recipes.core.pictures import Chart, Gallery, Picture, Tile, scored_samples, tile, training_samples
 from lightning_recipes.core.scoring import Records
 from lightning_recipes.reid.data import PairSamples, ReidDataModule, RetrievalSamples, TrainSamples
+from lightning_recipes.reid.metrics import histograms, listed_pairs
 from lightning_recipes.reid.module import ReidModule
-from lightning_recipes.reid.verification.sets import histograms, listed_pairs
 
 _QUERIES, _MATCHES = 8, 8
 _PAIRS = 4

@@ -38,7 +38,7 @@ from lightning_recipes.reid.gallery.gallery import (
 from lightning_recipes.reid.gallery.search import Embedding, Match, find_matches, identity_sizes
 from lightning_recipes.reid.gallery.storage import Entries, Saved, Vectors
 from lightning_recipes.reid.networks import embed
-from lightning_recipes.reid.verification.calibration import CALIBRATING, read_calibration
+from lightning_recipes.reid.verification import CALIBRATING, read_calibration
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 

@@ -38,7 +38,7 @@ from lightning_recipes.reid.config import ReidentifierOptions, ScoringConfig
 from lightning_recipes.reid.gallery import storage
 from lightning_recipes.reid.gallery.search import SAME_IMAGE, Embedding, Match, find_matches, identity_sizes
 from lightning_recipes.reid.gallery.storage import TABLE, Entries, Saved, Vectors
-from lightning_recipes.reid.verification.model_id import ModelId
+from lightning_recipes.reid.verification import ModelId
 from lightning_recipes.schema.section import checked
 
 Images = ImageSource | Embedding | Iterable[ImageSource | Embedding]

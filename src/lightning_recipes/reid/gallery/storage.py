@@ -28,7 +28,7 @@ from lightning_recipes.base.outputs import csv_header, file_start, prepare_outpu
 from lightning_recipes.base.text import to_json, unescaped, write_text
 from lightning_recipes.core.writing import TABLE, VECTORS, holds_embeddings, write_embeddings
 from lightning_recipes.data.listing import spread
-from lightning_recipes.reid.verification.model_id import ModelId
+from lightning_recipes.reid.verification import ModelId
 
 FORMAT_VERSION = 1
 MANIFEST = "gallery.json"

@@ -14,7 +14,7 @@ from lightning_recipes.base.text import read_text
 from lightning_recipes.data.labels.rows import FileFinder
 from lightning_recipes.data.listing import IMAGE_SUFFIXES, FileList, ImageList, image_files
 from lightning_recipes.data.table import SampleTable
-from lightning_recipes.reid.verification.ten_fold import FOLDS, fold_of_each
+from lightning_recipes.reid.verification import FOLDS, fold_of_each
 
 _SAME = {"1": True, "true": True, "0": False, "-1": False, "false": False}
 _SNIFFED_ROWS = 10_000
