@@ -15,8 +15,7 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from benchmarks.common import parser, print_table
 from lightning_recipes import audit
 from lightning_recipes.base.text import write_csv
-from lightning_recipes.classification.audit.features import Describer
-from lightning_recipes.classification.audit.reading import Pooled, read_pooled
+from lightning_recipes.classification.audit import Describer, Pooled, read_pooled
 from lightning_recipes.classification.facts import ClassificationFacts
 from lightning_recipes.engine.models import open_model
 

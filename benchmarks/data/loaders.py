@@ -20,7 +20,7 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.common import parser, print_table
 from lightning_recipes import load_recipe, pack
-from lightning_recipes.classification.augment.loader import ReplayLoader
+from lightning_recipes.classification.batch_augment import ReplayLoader
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.schema.spec import InputSpec

@@ -6,7 +6,7 @@ from torch.nn import functional
 from torchvision.transforms import InterpolationMode, v2
 
 from lightning_recipes import RecipeError, load_recipe
-from lightning_recipes.classification.augment import transforms as augment
+from lightning_recipes.classification import augment
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.classification.module import ClassificationModule

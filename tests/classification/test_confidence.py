@@ -17,9 +17,13 @@ from sklearn.neighbors import NearestNeighbors
 
 from lightning_recipes import Interrupted, RecipeError, evaluate, export, load, predict, protect, report, train
 from lightning_recipes.classification import Classifier, metrics
-from lightning_recipes.classification.confidence.fitting import calibration_error, fit_calibration, fit_temperature
-from lightning_recipes.classification.confidence.outcomes import outcomes_of
-from lightning_recipes.classification.confidence.references import References
+from lightning_recipes.classification.calibration import (
+    calibration_error,
+    fit_calibration,
+    fit_temperature,
+    outcomes_of,
+)
+from lightning_recipes.classification.confidence import References
 from lightning_recipes.classification.config import ClassifierOptions
 from lightning_recipes.core.writing import WriteJob
 from lightning_recipes.data.images import for_scoring, read_image

@@ -117,7 +117,7 @@ def test_a_bad_file_is_named(damage, workers, tmp_path):
 
 @needs_dali
 def test_a_file_that_only_pillow_can_read_costs_no_batch(photos, monkeypatch):
-    from lightning_recipes.classification.dali import loader as backend
+    from lightning_recipes.classification import dali as backend
 
     files, calls = backend._files, iter(range(1000))
     spoilt = lambda plan: [np.zeros_like(part) for part in files(plan)] if next(calls) == 2 else files(plan)  # noqa: E731
@@ -204,7 +204,7 @@ def test_the_augmentations_of_every_classification_recipe_load(photos):
 
 def test_the_gpu_graph_fits_dalis_schemas(dali):
     """Building it takes a driver. Defining it checks each operator's arguments and backend."""
-    from lightning_recipes.classification.dali.graph import define
+    from lightning_recipes.classification.dali import define
 
     [images] = define(InputSpec(), 8, 2, gpu=1)._graph_out
     assert images.device == "gpu"
@@ -214,21 +214,20 @@ def test_the_gpu_graph_fits_dalis_schemas(dali):
 @pytest.mark.parametrize("cropped", [True, False])
 def test_the_gpu_is_never_asked_for_a_crop_with_fancy_upsampling(cropped, dali, monkeypatch):
     """nvJPEG refuses that for most camera JPEGs, and DALI then decodes on the CPU without a word."""
-    from lightning_recipes.classification.dali import graph
+    from lightning_recipes.classification.dali import define, import_dali
 
     calls = []
     for name in ("image", "image_slice"):
-        decode = getattr(graph.fn.decoders, name)
+        decode = getattr(import_dali().fn.decoders, name)
         spy = lambda *given, decode=decode, **keys: calls.append(keys) or decode(*given, **keys)  # noqa: E731
-        monkeypatch.setattr(graph.fn.decoders, name, spy)
-    graph.define(InputSpec(), 8, 2, gpu=0, cropped=cropped)
+        monkeypatch.setattr(import_dali().fn.decoders, name, spy)
+    define(InputSpec(), 8, 2, gpu=0, cropped=cropped)
     [keys] = calls
     assert (keys["device"], "start" in keys, keys["jpeg_fancy_upsampling"]) == ("mixed", cropped, not cropped)
 
 
 def test_without_dali_the_error_says_how_to_install_it(photos, monkeypatch):
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
-    monkeypatch.delitem(sys.modules, "lightning_recipes.classification.dali.graph", raising=False)
     with pytest.raises(RecipeError, match="pip install nvidia-dali-cuda120"):
         train_tiny(photos, data__backend="dali")
     assert train_tiny(pack(photos, "packed")).metrics["val/count"] == 10

@@ -4,7 +4,7 @@ import torch
 from torchvision.transforms import RandomResizedCrop
 
 from lightning_recipes import RecipeError
-from lightning_recipes.classification.augment.transforms import random_box
+from lightning_recipes.classification.augment import random_box
 from lightning_recipes.classification.data import ClassificationDataModule
 from support.classification import write_classes
 from support.layouts import read, write

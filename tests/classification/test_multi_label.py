@@ -9,11 +9,9 @@ from sklearn.metrics import average_precision_score, f1_score, precision_recall_
 from torch.nn import functional
 
 from lightning_recipes import RecipeError, evaluate, export, faults, load, predict, protect, report, train
-from lightning_recipes.classification import ClassificationDataModule, ClassificationModule, Teacher
-from lightning_recipes.classification.augment.transforms import mix
-from lightning_recipes.classification.confidence.fitting import fit_calibration
-from lightning_recipes.classification.confidence.outcomes import outcomes_of
-from lightning_recipes.classification.multi_label import metrics
+from lightning_recipes.classification import ClassificationDataModule, ClassificationModule, Teacher, metrics
+from lightning_recipes.classification.augment import mix
+from lightning_recipes.classification.calibration import fit_calibration, outcomes_of
 from lightning_recipes.classification.probe import fit_linear
 from lightning_recipes.schema.spec import InputSpec
 from support.classification import plain_network, train_tiny
@@ -40,7 +38,7 @@ def run(tagged, tmp_path_factory):
 def random_records(count=300):
     generator = torch.Generator().manual_seed(0)
     tags = torch.rand(count, 5, generator=generator) < torch.tensor([0.5, 0.2, 0.1, 0.01, 0.0])
-    return metrics.record((30 * (torch.randn(count, 5, generator=generator) + 2 * tags - 2)).round(), tags)
+    return metrics.tag_record((30 * (torch.randn(count, 5, generator=generator) + 2 * tags - 2)).round(), tags)
 
 
 def test_scores_equal_scikit_learns():
@@ -48,10 +46,10 @@ def test_scores_equal_scikit_learns():
     calibration = fit_calibration(outcomes_of(records, 5))
     logits, tags = records["logits"][:, :4], records["label"][:, :4]
     given = ((records["logits"] / calibration.temperature).sigmoid() >= torch.tensor(calibration.thresholds))[:, :4]
-    scores = metrics.scores(records, calibration)
+    scores = metrics.tag_scores(records, calibration)
     assert scores["map"] == pytest.approx(average_precision_score(tags, logits))
     assert scores["f1"] == pytest.approx(f1_score(tags, given, average="macro"))
-    rows = metrics.details(records, list("abcde"), calibration)["per_class"]
+    rows = metrics.tag_details(records, list("abcde"), calibration)["per_class"]
     found = [[row[key] for row in rows.values()] for key in ("precision", "recall", "f1", "count")]
     np.testing.assert_allclose(found, precision_recall_fscore_support(tags, given, zero_division=0))
     for tag, name in enumerate("abc"):

@@ -3,8 +3,8 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from lightning_recipes.classification.augment import replay
-from lightning_recipes.classification.augment.transforms import distort, shift_and_flip
+from lightning_recipes.classification import batch_augment
+from lightning_recipes.classification.augment import distort, shift_and_flip
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.schema.spec import InputSpec
@@ -42,16 +42,16 @@ def test_a_batch_gets_what_torchvision_does_to_each_image(keys, interpolation, w
         return distort(shift_and_flip(image, config.shift, config.flip) if config.shift else image, spec, config)
 
     expected = each_seeded(one_by_one)
-    drawn = each_seeded(lambda _: replay.draw(SIZE, spec, config))
+    drawn = each_seeded(lambda _: batch_augment.draw(SIZE, spec, config))
     assert differences(expected, IMAGES).mean() > 5
-    assert differences(replay.apply(IMAGES.clone(), drawn, spec), expected).max() <= worst
+    assert differences(batch_augment.apply(IMAGES.clone(), drawn, spec), expected).max() <= worst
 
 
 def test_no_operation_waits_for_the_device():
     config = AugmentConfig(policy="autoaugment", jitter=0.2, erasing=0.5, shift=2)
-    drawn = each_seeded(lambda _: replay.draw(SIZE, InputSpec(), config))
-    drawn["steps"][:, -1, 0] = torch.arange(COUNT) % len(replay._NAMES)
-    result = replay.apply(IMAGES.to("meta"), drawn, InputSpec())
+    drawn = each_seeded(lambda _: batch_augment.draw(SIZE, InputSpec(), config))
+    drawn["steps"][:, -1, 0] = torch.arange(COUNT) % len(batch_augment._NAMES)
+    result = batch_augment.apply(IMAGES.to("meta"), drawn, InputSpec())
     assert (result.shape, result.dtype, result.device.type) == (IMAGES.shape, torch.uint8, "meta")
 
 

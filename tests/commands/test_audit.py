@@ -10,8 +10,8 @@ from sklearn.neighbors import NearestNeighbors
 
 from lightning_recipes import RecipeError, audit, check, export, train
 from lightning_recipes.classification import ClassificationDataModule
-from lightning_recipes.classification.audit import neighbours
-from lightning_recipes.classification.audit.labels import judge_labels
+from lightning_recipes.classification import audit as auditing
+from lightning_recipes.classification.audit import judge_labels
 from lightning_recipes.cli import main
 from lightning_recipes.data.listing import FileList
 from lightning_recipes.data.splits.copies import SIGNATURE_SIZE
@@ -249,12 +249,12 @@ def test_the_smallest_sets(numbers, message, tmp_path):
 
 
 def test_outliers_are_scikit_learns_and_copies_do_not_hide_one(monkeypatch):
-    monkeypatch.setattr(neighbours, "_CELLS", 5000)
+    monkeypatch.setattr(auditing, "_CELLS", 5000)
     features = np.random.default_rng(0).normal(1, 0.3, (200, 32)).astype(np.float32)
     features[7, :16] *= -1
     expected = NearestNeighbors(n_neighbors=5, metric="cosine").fit(features).kneighbors()[0][:, -1]
     rows = np.r_[np.arange(200), [7] * 9]
-    outliers, distances = neighbours.find_outliers(torch.tensor(features[rows]), rows)
+    outliers, distances = auditing.find_outliers(torch.tensor(features[rows]), rows)
     assert rows[outliers[:10]].tolist() == [7] * 10
     assert distances == pytest.approx(expected[rows[outliers]], abs=1e-5)
 
@@ -264,5 +264,5 @@ def test_features_find_a_second_shot_but_not_a_class_that_a_network_has_drawn_to
     generator, strata = np.random.default_rng(0), np.arange(4 * size) % 4
     features = generator.normal(size=(4, 64))[strata] + generator.normal(0, 0.05, (len(strata), 64))
     features[4] = features[0] + generator.normal(0, 0.01, 64)
-    pairs = neighbours.find_duplicates(torch.tensor(features), np.zeros((len(strata), SIGNATURE_SIZE)), strata)
+    pairs = auditing.find_duplicates(torch.tensor(features), np.zeros((len(strata), SIGNATURE_SIZE)), strata)
     assert (pairs.first.tolist(), pairs.second.tolist()) == ([0], [4])

@@ -9,10 +9,10 @@ from torch.utils.data import Dataset
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, format_truncated
-from lightning_recipes.classification.augment.loader import ReplayLoader
-from lightning_recipes.classification.augment.transforms import distorts, repeated
+from lightning_recipes.classification.augment import distorts, repeated
+from lightning_recipes.classification.batch_augment import ReplayLoader
 from lightning_recipes.classification.config import AugmentConfig, ClassificationDataConfig
-from lightning_recipes.classification.dali.loader import DaliLoader, graph_class
+from lightning_recipes.classification.dali import DaliLoader, import_dali
 from lightning_recipes.classification.facts import ClassificationFacts, spec_for
 from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.classification.layouts.demo import write_digits
@@ -74,7 +74,7 @@ class ClassificationDataModule(SplitDataModule):
         datasets = take_datasets(keys)
         config = self.checked_config(keys)
         if config.backend == "dali":
-            graph_class()
+            import_dali()
         super().__init__(config, seed)
         self.spec = spec_for(config, InputSpec.model_validate(spec or {}))
         self.augment = checked(AugmentConfig, augment, "augment.")

@@ -1,7 +1,6 @@
 """What a classifier's checkpoint knows of its data: the classes and the input."""
 
-from lightning_recipes.classification.confidence.calibration import Calibration
-from lightning_recipes.classification.confidence.references import References
+from lightning_recipes.classification.confidence import Calibration, References
 from lightning_recipes.classification.config import ClassificationDataConfig
 from lightning_recipes.core.facts import Facts
 from lightning_recipes.schema.spec import InputSpec

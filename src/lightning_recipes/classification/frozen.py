@@ -15,8 +15,8 @@ from lightning_recipes.base.console import progress, say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.classification.feature_cache import FeatureCache
+from lightning_recipes.classification.metrics import binary_cross_entropy
 from lightning_recipes.classification.module import ClassificationModule
-from lightning_recipes.classification.multi_label.metrics import binary_cross_entropy
 from lightning_recipes.classification.probe import choose_penalty, fit_linear, linear_head, set_head
 from lightning_recipes.data.sampling import ScoreBatchSampler, is_padding
 

@@ -16,10 +16,9 @@ from lightning_recipes.base import internals
 from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.classification import metrics
-from lightning_recipes.classification.augment.transforms import Mixed, crop_size, mix
-from lightning_recipes.classification.confidence.calibration import Calibration
-from lightning_recipes.classification.confidence.fitting import calibration_details, fit_calibration
-from lightning_recipes.classification.confidence.outcomes import outcomes_of
+from lightning_recipes.classification.augment import Mixed, crop_size, mix
+from lightning_recipes.classification.calibration import calibration_details, fit_calibration, outcomes_of
+from lightning_recipes.classification.confidence import Calibration
 from lightning_recipes.classification.config import (
     DIRECTIONS,
     AugmentConfig,
@@ -28,7 +27,6 @@ from lightning_recipes.classification.config import (
     LossConfig,
     monitor_for_tags,
 )
-from lightning_recipes.classification.multi_label import metrics as tag_metrics
 from lightning_recipes.classification.networks import all_logits, build_classifier, logits_and_features
 from lightning_recipes.classification.probe import ProbeStart
 from lightning_recipes.classification.teacher import Teacher
@@ -173,7 +171,7 @@ class ClassificationModule(TaskModule):
             if self.own_loss:
                 return self.own_loss(logits.float(), targets.float() if self.multi_label else targets)
             if self.multi_label:
-                return tag_metrics.binary_cross_entropy(logits, targets, self.loss_config.label_smoothing)
+                return metrics.binary_cross_entropy(logits, targets, self.loss_config.label_smoothing)
             return functional.cross_entropy(logits.float(), targets, label_smoothing=self.loss_config.label_smoothing)
 
         return against(labels) if share == 1 else share * against(labels) + (1 - share) * against(labels.roll(1, 0))
@@ -226,11 +224,11 @@ class ClassificationModule(TaskModule):
     def _record(self, logits: Tensor, labels: Tensor, variant: str = "") -> Records:
         outputs = logits.float().sigmoid() if self.multi_label else logits.float()
         self.update_metrics(outputs, labels, self.output_count, variant)
-        return (tag_metrics if self.multi_label else metrics).record(logits, labels)
+        return (metrics.tag_record if self.multi_label else metrics.record)(logits, labels)
 
     def summarize(self, records: Records) -> dict[str, float]:
         if self.multi_label:
-            return tag_metrics.scores(records, self.calibration)
+            return metrics.tag_scores(records, self.calibration)
         return metrics.scores(self.own_metrics, records)
 
     def summarize_sets(self, sets: dict[str, Records]) -> dict[str, float]:
@@ -257,7 +255,7 @@ class ClassificationModule(TaskModule):
     def explain(self, records: Records) -> dict[str, Any]:
         records = self.preferred(records)
         if self.multi_label:
-            details = tag_metrics.details(records, self.classes, self.calibration)
+            details = metrics.tag_details(records, self.classes, self.calibration)
         else:
             details = metrics.details(records, self.classes)
         if outcomes := outcomes_of(records, self.output_count):

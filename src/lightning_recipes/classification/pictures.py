@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_recipes.classification.confidence.calibration import Calibration
-from lightning_recipes.classification.confidence.fitting import calibration_details, from_the_top
-from lightning_recipes.classification.confidence.outcomes import Outcomes, outcomes_of
+from lightning_recipes.classification.calibration import Outcomes, calibration_details, from_the_top, outcomes_of
+from lightning_recipes.classification.confidence import Calibration
 from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.classification.metrics import weakest_rows
 from lightning_recipes.classification.module import ClassificationModule

@@ -19,9 +19,7 @@ from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import Outputs, csv_header
 from lightning_recipes.base.text import write_csv
-from lightning_recipes.classification.confidence.abstaining import Abstention
-from lightning_recipes.classification.confidence.calibration import Calibration
-from lightning_recipes.classification.confidence.references import References
+from lightning_recipes.classification.confidence import Abstention, Calibration, References
 from lightning_recipes.classification.config import ClassifierOptions
 from lightning_recipes.classification.imagenet import english_names
 from lightning_recipes.classification.networks import all_logits, logits_and_features

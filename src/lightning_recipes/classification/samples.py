@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, format_truncated
-from lightning_recipes.classification.augment.transforms import crop_and_flip, crop_size, distort
+from lightning_recipes.classification.augment import crop_and_flip, crop_size, distort
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.data.images import ImageSource, for_scoring, read_input
 from lightning_recipes.data.sampling import Samples

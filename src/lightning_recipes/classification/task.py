@@ -329,7 +329,7 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
     def final_facts(
         self, module: ClassificationModule, data: ClassificationDataModule, facts: ClassificationFacts
     ) -> ClassificationFacts:
-        from lightning_recipes.classification.confidence.collecting import collect_references
+        from lightning_recipes.classification.calibration import collect_references
 
         may_select = self.config.checkpointing.best == "monitor" and not facts.split.test_as_val
         references = collect_references(module, data, self.config.confidence.references or 0, may_select)

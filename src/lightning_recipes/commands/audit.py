@@ -11,10 +11,7 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import Outputs, is_run
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.workers import loader_workers
-from lightning_recipes.classification.audit.features import Describer
-from lightning_recipes.classification.audit.findings import TABLES, Audit
-from lightning_recipes.classification.audit.labels import FOLDS
-from lightning_recipes.classification.audit.reading import read_pooled
+from lightning_recipes.classification.audit import FOLDS, TABLES, Audit, Describer, read_pooled
 from lightning_recipes.classification.config import ClassificationConfig
 from lightning_recipes.classification.facts import ClassificationFacts
 from lightning_recipes.commands.unused_keys import warn_of_unused

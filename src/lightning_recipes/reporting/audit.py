@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_recipes.classification.audit.findings import Audit
+from lightning_recipes.classification.audit import Audit
 from lightning_recipes.core.pictures import tile
 from lightning_recipes.data.images import read_image
 from lightning_recipes.data.table import parted

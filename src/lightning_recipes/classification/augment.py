@@ -4,7 +4,7 @@
 2. `distort` changes the colours and geometry of one such tensor. `for_training` is the first two stages.
 3. `mix` blends a batch on the device. The module calls it, so loaders need not.
 
-On a GPU, and with DALI, the second stage runs on the batch from the same draws: see `replay.py`.
+On a GPU, and with DALI, the second stage runs on the batch from the same draws: see `batch_augment.py`.
 """
 
 import math

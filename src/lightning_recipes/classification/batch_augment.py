@@ -1,22 +1,25 @@
 """Shifts and distortions on the whole batch, once it is on the device.
 
-Workers make the draws that `transforms.py` would make, and the device carries them out, an operation at a time for
+Workers make the draws that `augment.py` would make, and the device carries them out, an operation at a time for
 all the images that drew it. The draws stay on the host, so nothing waits for the device.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
 from lightning_recipes.base import internals
-from lightning_recipes.classification.augment.transforms import draw_shift, eraser, operations
+from lightning_recipes.classification.augment import draw_shift, eraser, operations
 from lightning_recipes.classification.config import AugmentConfig
+from lightning_recipes.classification.samples import ClassSamples
+from lightning_recipes.data.sampling import Batch, BatchIndices, Samples
 from lightning_recipes.schema.spec import InputSpec
 
 # Each takes N×C×H×W uint8 images and an N×1×1×1 amount, as torchvision's policies define that.
@@ -131,3 +134,49 @@ def _warped(images: Tensor, matrices: Tensor, spec: InputSpec, fill: Tensor) -> 
     moved = functional.grid_sample(images.float(), grid * 2 - 1, mode, "border", align_corners=False)
     # The hundredth keeps a pixel that only moved from being rounded down.
     return torch.where(((grid >= 0) & (grid < 1)).all(-1)[:, None], moved + 0.01, fill)
+
+
+class _Crops(Samples):
+    """A set's crops, each with the distortions that were drawn for it."""
+
+    def __init__(self, samples: ClassSamples) -> None:
+        super().__init__(samples.name)
+        self.samples = samples
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def sample(self, index: int, step: int) -> dict[str, Any]:
+        pixels = self.samples.crop(index, step)
+        return {"image": pixels, "label": self.samples.label(index), "generator": torch.get_rng_state()}
+
+    def __getitem__(self, draw: BatchIndices) -> Batch:
+        # The draws come last, each from where its crop left the generator. Between decodes, which empty the
+        # processor's caches, they take twice as long.
+        batch, drawn = super().__getitem__(draw), []
+        image, spec, augment = batch["image"][0], self.samples.spec, self.samples.augment
+        assert augment is not None
+        for state in batch.pop("generator"):
+            torch.set_rng_state(state.clone())
+            drawn.append(draw_distortions(image, spec, augment))
+        return batch | {"drawn": {key: torch.from_numpy(np.stack([each[key] for each in drawn])) for key in drawn[0]}}
+
+
+class ReplayLoader(DataLoader):
+    """Yields the batches that a plain loader would, but for rounding, with `image` on the device."""
+
+    def __init__(self, samples: ClassSamples, device: torch.device, **options: Any) -> None:
+        """`options` are a DataLoader's."""
+        super().__init__(_Crops(samples), **options)
+        self.spec, self.device = samples.spec, device
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        return map(self.finish, self.from_workers())
+
+    def from_workers(self) -> Iterator[Batch]:
+        return super().__iter__()
+
+    def finish(self, batch: Batch) -> Batch:
+        """The device's part."""
+        images = apply(batch["image"].to(self.device, non_blocking=True), batch["drawn"], self.spec)
+        return {"image": images, **{key: batch[key] for key in ("label", "index", "set")}}

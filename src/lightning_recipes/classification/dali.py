@@ -1,14 +1,17 @@
-"""`data.backend=dali`: workers read each file and choose its crop, and DALI decodes and resizes the batch.
+"""`data.backend=dali`: workers read each file and choose its crop, and one DALI graph decodes and resizes the batch.
 
 The samples and their draws are the torch loader's. DALI's own readers would bring another order, their own
-random state and their own padding.
+random state and their own padding. DALI is optional, so it is imported only where the graph is defined.
 """
 
+import importlib
 import math
-from collections.abc import Iterator
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,30 +19,120 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_recipes.base.errors import RecipeError, first_line
-from lightning_recipes.classification.augment import replay
-from lightning_recipes.classification.augment.transforms import crop_size, random_box
+from lightning_recipes.classification import batch_augment
+from lightning_recipes.classification.augment import crop_size, random_box
 from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.crops import Box, is_ready
 from lightning_recipes.data.decoding import encoded_bytes, with_image
 from lightning_recipes.data.images import orientation, read_image, read_input
 from lightning_recipes.data.sampling import Batch, BatchIndices, Samples
-from lightning_recipes.schema.spec import scoring_view
+from lightning_recipes.schema.spec import InputSpec, scoring_view
 
-if TYPE_CHECKING:
-    from lightning_recipes.classification.dali.graph import Graph
-
+_FILTERS = {
+    "nearest": "INTERP_NN",
+    "bilinear": "INTERP_LINEAR",
+    "bicubic": "INTERP_CUBIC",
+    "lanczos": "INTERP_LANCZOS3",
+}
 _FILTER_REACH = 3  # Lanczos's, in pixels of the result.
+_GEOMETRY = {
+    "start": "INT32",  # The first corner of the part to decode.
+    "shape": "INT32",  # Its extent.
+    "roi_start": "FLOAT",  # Within that part, the corners of what is resized. Swapped columns mirror it.
+    "roi_end": "FLOAT",
+    "size": "FLOAT",  # Of the result.
+}
+"""The graph's inputs beside the encoded image, with their types. Each is a row and then a column."""
 
 
-def graph_class() -> "type[Graph]":
+def import_dali() -> Any:
+    """Returns the module `nvidia.dali`, or raises an error that says how to install it."""
     try:
-        from lightning_recipes.classification.dali.graph import Graph
+        return importlib.import_module("nvidia.dali")
     except ImportError as error:
         raise RecipeError(
             f"data.backend=dali needs NVIDIA DALI ({first_line(error)}). On Linux, install it with "
             "`pip install nvidia-dali-cuda120`, which is this package's `dali` extra. Or set data.backend=torch."
         ) from None
-    return Graph
+
+
+def _inputs(cropped: bool) -> list[str]:
+    return [name for name in _GEOMETRY if cropped or name not in ("start", "shape")]
+
+
+def define(spec: InputSpec, batch_size: int, threads: int, gpu: int | None, cropped: bool = True) -> Any:
+    """It holds no reader and draws nothing, so it has no state that a resume would need.
+
+    Before nvJPEG 13.2, a GPU can decode a part of a chroma-subsampled JPEG or upsample its chroma as Pillow does, but
+    not both: DALI would turn to the CPU in silence. Training takes the first (`cropped`), scoring the second.
+    """
+    dali = import_dali()
+    fn, types = dali.fn, dali.types
+    pipeline = dali.Pipeline(batch_size=batch_size, num_threads=threads, device_id=gpu, prefetch_queue_depth=1)
+    with pipeline:
+        encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1)
+        given = {
+            name: fn.external_source(name=name, dtype=getattr(types, _GEOMETRY[name]), ndim=1)
+            for name in _inputs(cropped)
+        }
+        decoding: dict[str, Any] = {
+            "device": "cpu" if gpu is None else "mixed",
+            "output_type": types.GRAY if spec.channels == 1 else types.RGB,
+            "adjust_orientation": False,
+            "jpeg_fancy_upsampling": gpu is None or not cropped,
+        }
+        if cropped:
+            parts = fn.decoders.image_slice(
+                encoded, start=given["start"], shape=given["shape"], axis_names="HW", **decoding
+            )
+        else:
+            parts = fn.decoders.image(encoded, **decoding)
+        images = fn.resize(
+            parts,
+            device="cpu" if gpu is None else "gpu",
+            size=given["size"],
+            roi_start=given["roi_start"],
+            roi_end=given["roi_end"],
+            interp_type=getattr(types, _FILTERS[spec.interpolation]),
+            antialias=spec.interpolation != "nearest",
+        )
+        pipeline.set_outputs(images)
+    return pipeline
+
+
+class Graph:
+    """Works on one batch in the background, between `start` and `result`."""
+
+    def __init__(self, spec: InputSpec, batch_size: int, threads: int, device: torch.device, cropped: bool) -> None:
+        gpu = device.index or 0 if device.type == "cuda" else None
+        self._pipeline, self._inputs = define(spec, batch_size, threads, gpu, cropped), _inputs(cropped)
+        self._pipeline.build()
+        self.busy = False
+        _graphs.add(self)
+
+    def start(self, encoded: Sequence[np.ndarray], geometry: Mapping[str, Tensor]) -> None:
+        self._pipeline.feed_input("encoded", list(encoded))
+        for name in self._inputs:
+            self._pipeline.feed_input(name, geometry[name].numpy())
+        self._pipeline.schedule_run()
+        self.busy = True
+
+    def result(self) -> Tensor:
+        """N×C×H×W uint8, channels last. It waits for DALI's stream, never for the one that trains.
+
+        After a RuntimeError the graph cannot be used again.
+        """
+        self.busy = False
+        (images,) = self._pipeline.share_outputs()
+        batch = torch.from_dlpack(images.as_tensor())
+        self._pipeline.release_outputs()
+        return batch.permute(0, 3, 1, 2)
+
+
+# A forked process must never free a graph: its destructor would wait for threads that a fork does not copy.
+_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+_kept_in_children: list[Graph] = []
+os.register_at_fork(before=lambda: _kept_in_children.extend(_graphs), after_in_parent=_kept_in_children.clear)
 
 
 class _Plans(Samples):
@@ -81,7 +174,7 @@ class _Plans(Samples):
                 "roi_end": np.array((bottom - y, right - x), np.float32),
                 "size": np.array(size, np.float32),
             },
-            "drawn": replay.draw(size, spec, augment) if augment else {},
+            "drawn": batch_augment.draw(size, spec, augment) if augment else {},
             "label": samples.label(index),
         }
 
@@ -156,7 +249,7 @@ class DaliLoader(DataLoader):
             yield self._finished(current, self._decoded(current))
 
     def _start(self, plan: Batch, encoded: list[np.ndarray]) -> None:
-        self._graph = self._graph or graph_class()(*self._arguments)
+        self._graph = self._graph or Graph(*self._arguments)
         self._graph.start(encoded, plan["geometry"])
 
     def _result(self) -> Tensor:
@@ -179,7 +272,7 @@ class DaliLoader(DataLoader):
 
     def _finished(self, plan: Batch, images: Tensor) -> Batch:
         if plan["drawn"]:
-            images = replay.apply(images, plan["drawn"], self.samples.spec)
+            images = batch_augment.apply(images, plan["drawn"], self.samples.spec)
         return {"image": images, **{key: plan[key] for key in ("label", "index", "set")}}
 
 

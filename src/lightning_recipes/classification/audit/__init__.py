@@ -1,1 +1,0 @@
-"""Finding wrong labels, near-duplicates and outliers from a network's features."""

@@ -1,1 +1,0 @@
-"""Augmentation, one image at a time or a batch on the device."""

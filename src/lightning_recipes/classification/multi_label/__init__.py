@@ -1,1 +1,0 @@
-"""What differs where an image has any number of labels, which are then called tags."""
