@@ -86,7 +86,7 @@ def _labels(file, **options):
 
 def _matches(file):
     def answer(files, inputs):
-        model = recipes.load(files / file)
+        model = recipes.load(files / file, trust=True)  # Its network is a `_target_`.
         found = IdentityGallery.open(files / "gallery", model).match(_photos(inputs), top_k=1)
         own_threshold = model.threshold(false_accept=0.3)
         model.calibrate(files / "calibration.json")
@@ -99,7 +99,7 @@ def _matches(file):
 def _scores(file, root, split="val"):
     def answer(files, inputs):
         keys = {"data.root": files / root if "pack" in root else inputs / root, "data.workers": 0}
-        return recipes.evaluate(files / file, keys, split=split).metrics
+        return recipes.evaluate(files / file, keys, split=split, trust=True).metrics
 
     return answer
 
