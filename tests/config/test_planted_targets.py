@@ -145,10 +145,10 @@ def a_hub_folder(root, kind):
     write(content | ({"label_names": names} if kind == "timm" else {"id2label": dict(enumerate(names))}))
     named = {"model.name": "model", "model.pretrained": True}
     commands = [*model_commands(root, overrides=named, recipe="finetune"), partial(recipes.load, "model")]
+    commands += trainings(root, "finetune", named) + trainings(root, "demo_classify", {"teacher.name": "model"})
     commands += trainings(
-        root, "finetune", named, {"teacher.name": "model", "model.name": "convnet", "model.pretrained": False}
+        root, "reid_small", named | {"model.stages": 4, "model.last_stride": 2, "data.images_per_identity": 2}
     )
-    commands += trainings(root, "reid_small", named | {"model.stages": 4, "model.last_stride": 2})
     return [in_text_file(path) for path in Path("model").glob("*.json")], commands
 
 
