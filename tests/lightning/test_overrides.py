@@ -8,6 +8,7 @@ from pytorch_lightning.callbacks import (
 )
 
 from lightning_recipes.classification import ClassificationModule
+from lightning_recipes.extend import InputSpec, TaskModule
 from support.tasks import Steps, own_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -88,3 +89,18 @@ def test_a_networks_own_list_is_spared_weight_decay():
     )
     assert spared == expected
     assert module.network.pos_embed in spared
+
+
+def test_a_tasks_own_ema_attribute_is_not_taken_for_our_average():
+    class Own(TaskModule):
+        def __init__(self):
+            super().__init__(torch.nn.Conv2d(3, 1, 1), InputSpec(size=(4, 4)))
+            self.register_buffer("ema", torch.ones(()))
+
+        def losses(self, batch):
+            return {"loss": self(batch).mean()}
+
+    (trainer := own_trainer(max_steps=2)).fit(Own(), torch.utils.data.DataLoader(torch.randn(4, 3, 4, 4), 2))
+    trainer.save_checkpoint("last.ckpt")
+    saved = torch.load("last.ckpt")
+    assert (saved["state_dict"]["ema"], saved.get("weights_variant")) == (1, None)

@@ -35,6 +35,16 @@ _NEEDLESS_WARNINGS = (
     r".*Be aware that when using `ckpt_path`",
 )
 
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ADVICE = {
+    "shared memory": "The loader ran out of shared memory. Lower data.workers, or enlarge /dev/shm.",
+    "more than 1 value per channel": "Batch norm needs more than one image per device. Raise data.batch_size.",
+    "not used in producing": (
+        "Some parameters take no part in the loss. Set trainer.strategy=ddp_find_unused_parameters_true."
+    ),
+}
+_DEAD_WORKER = re.compile(r"DataLoader worker \(pid.*\) (is killed|exited)|Pin memory thread exited")
+
 
 @contextmanager
 def signal_handler(signals: Iterable[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
@@ -119,62 +129,45 @@ def quiet_lightning() -> Iterator[None]:
             logger.setLevel(level)
 
 
-_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_KNOWN = {
-    "shared memory": "The loader ran out of shared memory. Lower data.workers, or enlarge /dev/shm.",
-    "more than 1 value per channel": "Batch norm needs more than one image per device. Raise data.batch_size.",
-    "not used in producing": (
-        "Some parameters take no part in the loss. Set trainer.strategy=ddp_find_unused_parameters_true."
-    ),
-}
-_DEAD_WORKER = re.compile(r"DataLoader worker \(pid.*\) (is killed|exited)|Pin memory thread exited")
-
-
 @contextmanager
 def translate_errors() -> Iterator[None]:
     """Turns a failure inside a library that the user can fix into a `RecipeError` that says how."""
-    with _known_failures(), _dead_workers():
-        yield
-
-
-@contextmanager
-def _dead_workers() -> Iterator[None]:
-    """Names a dead loader worker as the cause.
-
-    torch raises that from a signal handler, so it may lie behind any error.
-    """
     try:
         yield
     except Exception as error:
-        cause: BaseException | None = error
-        while cause and not (isinstance(cause, RuntimeError) and _DEAD_WORKER.match(str(cause))):
-            cause = cause.__context__
-        if cause is None:
-            raise
-        if "shared memory" in str(cause):
-            raise RecipeError(_KNOWN["shared memory"]) from None
-        raise RecipeError(
-            f"A loader worker died: {first_line(cause).rstrip('. ')}. The system kills one when memory runs out: lower "
-            "data.workers, or ask for more memory. With data.workers=0, a crash in decoding shows its cause."
-        ) from None
+        if advice := _advice_on_dead_worker(error):
+            raise RecipeError(advice) from None
+        if advice := _advice_on(error):
+            raise RecipeError(advice) from error
+        raise
 
 
-@contextmanager
-def _known_failures() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _NO_SPACE:
-            raise
-        raise RecipeError(f"Cannot write: {error.strerror}. Earlier checkpoints are intact.") from error
-    except (MemoryError, RuntimeError, ValueError) as error:
-        for words, meaning in _KNOWN.items():
-            if words in str(error):
-                raise RecipeError(meaning) from error
-        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
-            raise
-        raise RecipeError(
+def _advice_on_dead_worker(error: BaseException | None) -> str | None:
+    """Looks behind any error, ours included, since torch reports a dead worker from a signal handler."""
+    while error and not (isinstance(error, RuntimeError) and _DEAD_WORKER.match(str(error))):
+        error = error.__context__
+    if error is None:
+        return None
+    if "shared memory" in str(error):
+        return _ADVICE["shared memory"]
+    return (
+        f"A loader worker died: {first_line(error).rstrip('. ')}. The system kills one when memory runs out: lower "
+        "data.workers, or ask for more memory. With data.workers=0, a crash in decoding shows its cause."
+    )
+
+
+def _advice_on(error: Exception) -> str | None:
+    if isinstance(error, OSError):
+        return f"Cannot write: {error.strerror}. Earlier checkpoints are intact." if error.errno in _NO_SPACE else None
+    if not isinstance(error, MemoryError | RuntimeError | ValueError):
+        return None
+    for words, advice in _ADVICE.items():
+        if words in str(error):
+            return advice
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        return (
             f"Out of memory: {first_line(error)[:200]}\nRaise trainer.accumulate_grad_batches, which keeps the batch "
             "and works on a resume too; or use more trainer.devices, trainer.precision=bf16, or a smaller "
             "data.batch_size or image size."
-        ) from error
+        )
+    return None

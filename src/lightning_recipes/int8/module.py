@@ -21,9 +21,7 @@ from lightning_recipes.classification.networks import all_logits
 from lightning_recipes.core.scoring import Records, compute_on_full_set
 from lightning_recipes.data.sampling import images_and_labels
 from lightning_recipes.int8 import arithmetic, layers
-from lightning_recipes.int8.arithmetic import project
 from lightning_recipes.int8.config import QuantConfig, unsupported_setting
-from lightning_recipes.int8.layers import Simulated
 from lightning_recipes.networks.probing import evaluating
 from lightning_recipes.schema.section import checked
 
@@ -93,19 +91,15 @@ class Int8Module(ClassificationModule):
         return self._stored(self.network, constrained)
 
     def _stored(self, network: nn.Module, constrained: bool | None) -> nn.Module:
-        integers = [
-            arithmetic.quantize(layer.master, layer.scale) for layer in layers.layers_of_type(network, layers.Simulated)
-        ]
+        integers = _integers(layers.layers_of_type(network, layers.Simulated))
         if constrained or (constrained is None and self.variant == "constrained"):
             integers = [arithmetic.constrain(tensor) for tensor in integers]
         return layers.stored_copy(network, integers)
 
-    def _integers(self) -> list[Tensor]:
-        return [arithmetic.quantize(layer.master, layer.scale) for layer in self.layers]
-
     def _count_large(self) -> Tensor:
         """Counts the weights that break the constraint, before any clamping in this step."""
-        return torch.stack([arithmetic.count_large(tensor) for tensor in self._unclamped or self._integers()]).sum()
+        integers = self._unclamped or _integers(self.layers)
+        return torch.stack([arithmetic.count_large(tensor) for tensor in integers]).sum()
 
     @torch.no_grad()
     def _rescale(self) -> None:
@@ -299,6 +293,10 @@ class Int8Module(ClassificationModule):
             self.trainer.should_stop = True
 
 
+def _integers(simulated: Sequence[layers.Simulated]) -> list[Tensor]:
+    return [arithmetic.quantize(layer.master, layer.scale) for layer in simulated]
+
+
 def _top1s(top1: Any, records: Records) -> dict[str, float]:
     guesses = {key.removeprefix("guess_"): value for key, value in records.items() if key.startswith("guess_")}
     return {f"top1_{name}": compute_on_full_set(top1, guess, records["label"]) for name, guess in guesses.items()}
@@ -315,20 +313,20 @@ class Admm(nn.Module):
     Z meets the constraint, and U is the running sum of W − Z.
     """
 
-    def __init__(self, layers: Sequence[Simulated], beta: float) -> None:
+    def __init__(self, simulated: Sequence[layers.Simulated], beta: float) -> None:
         super().__init__()
-        self.layers, self.beta = tuple(layers), beta
+        self.layers, self.beta = tuple(simulated), beta
         # Frozen parameters, since DDP would send buffers to every rank at every step.
-        self.z, self.u = (nn.ParameterList(torch.zeros_like(layer.master) for layer in layers) for _ in range(2))
+        self.z, self.u = (nn.ParameterList(torch.zeros_like(layer.master) for layer in simulated) for _ in range(2))
         self.requires_grad_(False)
 
-    def _each(self) -> Iterator[tuple[Simulated, Tensor, Tensor]]:
+    def _each(self) -> Iterator[tuple[layers.Simulated, Tensor, Tensor]]:
         return zip(self.layers, self.z, self.u, strict=True)
 
     @torch.no_grad()
     def start(self) -> None:
         for layer, z, _ in self._each():
-            z.copy_(project(layer.master, layer.scale))
+            z.copy_(arithmetic.project(layer.master, layer.scale))
 
     def penalty(self) -> Tensor:
         """Returns β/2·‖W − Z + U‖²."""
@@ -341,7 +339,7 @@ class Admm(nn.Module):
         """Z becomes the projection of W + U, and U gains W − Z. Returns ‖W − Z‖ and β times the move of Z."""
         gaps, moves = [], []
         for layer, z, u in self._each():
-            projected = project(layer.master + u, layer.scale)
+            projected = arithmetic.project(layer.master + u, layer.scale)
             gap = layer.master - projected
             gaps.append(gap.norm())
             moves.append((projected - z).norm())
