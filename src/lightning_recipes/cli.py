@@ -46,7 +46,7 @@ def _take(values: dict[str, Any], *optional: str, required: Sequence[str] = ()) 
 
 def _train(values: dict[str, Any]) -> bool:
     from lightning_recipes.commands.unused_keys import warn_of_idle
-    from lightning_recipes.config.recipes import asks_for_sweep
+    from lightning_recipes.config.sweeping import asks_for_sweep
 
     if asks_for_sweep(values):
         from lightning_recipes.commands.sweep import sweep
@@ -71,9 +71,9 @@ def _function(name: str, *optional: str, required: Sequence[str] = ()) -> Callab
 
 
 def _keys(values: dict[str, Any]) -> None:
-    from lightning_recipes.config.keys import describe_keys
+    from lightning_recipes.commands.show import show_keys
 
-    print(describe_keys(values))
+    show_keys(values)
 
 
 def _report(values: dict[str, Any]) -> None:
@@ -275,8 +275,7 @@ def _flags(name: str, arguments: list[str]) -> tuple[argparse.Namespace, list[st
 
 
 def _values(name: str, flags: argparse.Namespace, words: list[str]) -> dict[str, Any]:
-    from lightning_recipes.config.choices import search_places
-    from lightning_recipes.config.overrides import RawOverride, as_mapping
+    from lightning_recipes.config.overrides import RawOverride, as_mapping, search_places
 
     # Only `report` takes bare paths, and a path may hold an equals sign.
     runs = [word for word in words if name == "report" and not word.startswith(("output=", "trust=", "overwrite="))]

@@ -2,18 +2,22 @@
 
 import inspect
 import random
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import hydra
 import pytest
 import pytorch_lightning as pl
-from omegaconf import OmegaConf
+import yaml
+from omegaconf import Container, DictConfig, ListConfig, OmegaConf
 
 from lightning_recipes import RecipeError, list_recipes, load_recipe
+from lightning_recipes.config.checks import TRAINER_ARGUMENTS
 from lightning_recipes.config.files import list_groups
+from lightning_recipes.config.merge import escape, resolve
 from lightning_recipes.config.overrides import flatten
-from lightning_recipes.config.spelling import TRAINER_ARGUMENTS
 from lightning_recipes.core.optimization import optimizer_call
 
 
@@ -178,12 +182,41 @@ def test_a_mistake_gets_one_line(text, override, words):
     assert "\n" not in str(caught.value)
 
 
-@pytest.mark.parametrize("form", ["${model.args.kN}" * 9, str(["${model.args.kN}"] * 9)], ids=["text", "lists"])
+MULTIPLYING = {
+    "text": "${model.args.kN}" * 9,
+    "lists": str(["${model.args.kN}"] * 9),
+    "relative": "${.kN}" * 9,
+    "selected": "${oc.select:model.args.kN}" * 9,
+    "named by another": "${model.args.${oc.decode:kN}}" * 9,
+}
+
+
+@pytest.mark.parametrize("form", MULTIPLYING)
 def test_interpolations_that_multiply_are_refused(form):
-    levels = "".join(f"    k{n + 1}: {form.replace('N', str(n))}\n" for n in range(12))
+    levels = "".join(f"    k{n + 1}: {MULTIPLYING[form].replace('N', str(n))}\n" for n in range(12))
     write({"mine.yaml": f"defaults: [demo_classify]\nmodel:\n  args:\n    k0: x\n{levels}"})
     with pytest.raises(RecipeError, match="limits are 2,000"):
         load_recipe("mine.yaml")
+
+
+def test_interpolations_in_a_created_node_count_too():
+    levels = {"k0": "x"} | {f"k{n + 1}": f"${{.k{n}}}" * 9 for n in range(12)}
+    with pytest.raises(RecipeError, match="limits are 2,000"):
+        resolve({"text": escape(yaml.safe_dump(levels)), "made": "${oc.create:${text}}"})
+
+
+def test_threads_have_a_limit_each_and_leave_omegaconf_untouched():
+    classes = (Container, DictConfig, ListConfig)
+    before, together = [dict(vars(each)) for each in classes], threading.Barrier(4, timeout=60)
+    # The threads meet in mid-resolution, and together they pass the limit.
+    values = {"met": "${test.meet:}", "one": 1, "many": ["${one}"] * 600}
+    OmegaConf.register_new_resolver("test.meet", lambda: together.wait() >= 0)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(resolve, [values] * 4)) == [{"met": True, "one": 1, "many": [1] * 600}] * 4
+    finally:
+        OmegaConf.clear_resolver("test.meet")
+    assert [dict(vars(each)) for each in classes] == before
 
 
 def test_defaults_lists_that_multiply_are_refused():

@@ -8,7 +8,7 @@ import pytest
 
 from lightning_recipes import Result, report
 from lightning_recipes.commands.sweep import close_sweep, sweep_outputs
-from lightning_recipes.config.writing import as_yaml
+from lightning_recipes.config.files import as_yaml
 
 
 def write_job(number, keys, score, monitor="val/top1", direction="max", config=None):

@@ -1,7 +1,10 @@
-"""Hydra's flags that print and do not train: `--cfg`, `--info` and tab completion."""
+"""Prints what a recipe is made of: the `keys` command, and Hydra's `--cfg`, `--info` and tab completion."""
 
+import json
 import logging
 import sys
+import textwrap
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from io import StringIO
 from typing import Any
@@ -10,24 +13,46 @@ from omegaconf import OmegaConf
 
 from lightning_recipes.base.errors import RecipeError, first_line, nearest
 from lightning_recipes.config.compose import load_recipe
-from lightning_recipes.config.composer import Composer, borrowing_hydra
-from lightning_recipes.config.overrides import literal
-from lightning_recipes.config.source import readable
-from lightning_recipes.config.writing import as_yaml
+from lightning_recipes.config.files import as_yaml
+from lightning_recipes.config.hydra_loader import open_composer, readable
+from lightning_recipes.config.overrides import flatten, literal
+from lightning_recipes.schema.section import all_keys, section_of
 
 _SOURCES = ["searchpath", "defaults-tree", "defaults"]
 INFO = ("all", "config", "plugins", *_SOURCES)
 
 
+def show_keys(overrides: dict[str, Any]) -> None:
+    """Prints each key with its value in the recipe, and its meaning below."""
+    config = load_recipe(None, overrides)
+    values, known = flatten(config.model_dump(mode="json")), all_keys(type(config))
+    meanings = {key: field.description for key, field in known.items() if not section_of(field)}
+    lines = []
+    for key in sorted({*meanings, *values}, key=lambda key: ("." in key, key.partition(".")[0], _rank(key, known))):
+        if key in values or not any(other.startswith(f"{key}.") for other in values):
+            lines.append(f"{key}={json.dumps(values.get(key), ensure_ascii=False, separators=(',', ':'))}")
+        else:
+            lines.append(f"{key}.*")
+        meaning = " ".join((meanings.get(key) or "").split())
+        lines += textwrap.wrap(meaning, 100, initial_indent="    ", subsequent_indent="    ")
+    print("\n".join(lines))
+
+
+def _rank(key: str, known: Mapping[str, object]) -> float:
+    """Sorts by the schema's order. A key that it does not list follows its parent, or ends its section."""
+    order, parent = list(known), key.rpartition(".")[0]
+    if key in known:
+        return order.index(key)
+    return order.index(parent) + 0.5 if "." in parent and parent in known else len(order)
+
+
 def show_config(values: dict[str, Any], part: str, package: str | None) -> None:
-    """Print the config that would run, as YAML and nothing else."""
+    """Prints the config that would run, as YAML and nothing else."""
     if part not in ("job", "hydra", "all"):
         raise RecipeError(f"--cfg takes job, hydra or all, not {part}.")
     shown: Any = {}
     if part != "job":
-        with borrowing_hydra():
-            composer = Composer(values)
-            composer.layers()
+        with open_composer(values) as composer:
             shown |= OmegaConf.to_container(composer.hydra_node(), enum_to_str=True)
     if part != "hydra":
         with redirect_stdout(sys.stderr):
@@ -50,9 +75,8 @@ def show_info(values: dict[str, Any], topic: str) -> None:
     sections = {"all": ["plugins", *_SOURCES], "config": _SOURCES}.get(topic, [topic])
     root = logging.getLogger()
     earlier = root.level, root.handlers[:]
-    with borrowing_hydra():
-        composer = Composer(values)
-        has_task = any("task" in layer.keys for layer in composer.layers())
+    with open_composer(values) as composer:
+        has_task = any("task" in layer.keys for layer in composer.layers)
         for section in sections:
             try:
                 with redirect_stdout(StringIO()) as text:
@@ -67,9 +91,8 @@ def show_info(values: dict[str, Any], topic: str) -> None:
 
 
 def complete(arguments: list[str]) -> None:
-    """Hydra's own tab completion, of groups and their options."""
-    with borrowing_hydra():
-        composer = Composer({})
+    """Runs Hydra's own tab completion, of groups and their options."""
+    with open_composer({}) as composer:
         try:
             composer.app().shell_completion(composer.config_name, arguments)
         except ValueError as error:

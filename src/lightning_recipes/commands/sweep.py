@@ -21,12 +21,10 @@ from lightning_recipes.base.outputs import Outputs, file_start
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.text import write_csv, write_text
 from lightning_recipes.commands.train import train
-from lightning_recipes.config.choices import quoted
-from lightning_recipes.config.composer import Composer, borrowing_hydra
-from lightning_recipes.config.interpolation import escaped, resolved
-from lightning_recipes.config.overrides import DELETED, RawOverride, as_mapping, literal
-from lightning_recipes.config.recipes import given_settings
-from lightning_recipes.config.resuming import is_resumable
+from lightning_recipes.config.checks import is_resumable
+from lightning_recipes.config.hydra_loader import open_composer
+from lightning_recipes.config.merge import escape, resolve
+from lightning_recipes.config.overrides import DELETED, RawOverride, as_mapping, literal, quoted
 from lightning_recipes.config.sweeping import WHERE_FILES_ARE, SweepLoader, as_typed, is_swept, plan, tuner_settings
 from lightning_recipes.engine.run_folder.folder import new_folder
 from lightning_recipes.engine.run_folder.result import Run
@@ -49,12 +47,11 @@ def sweep(values: dict[str, Any]) -> bool:
         raise RecipeError("To continue a sweep, run it again with run_dir set to its folder.")
     trust = str(literal(values.pop("trust", ""))).lower() == "true"
     config, job, choices, settings = plan(values, trust)
-    with borrowing_hydra():
-        composer = Composer(job | settings | _HYDRA_SETTINGS, SweepLoader)
-        set_by_user, node = given_settings(composer, composer.layers()), composer.hydra_node().hydra
+    with open_composer(job | settings | _HYDRA_SETTINGS, SweepLoader) as composer:
+        set_by_user, node = composer.given_settings(), composer.hydra_node().hydra
         if not given and "hydra.sweep.dir" in set_by_user:
             HydraConfig.instance().set_config(OmegaConf.create({"hydra": node}))
-            given = resolved({"dir": "${hydra.sweep.dir}"}, escaped(config.plain()) | {"hydra": node})["dir"]
+            given = resolve({"dir": "${hydra.sweep.dir}"}, escape(config.plain()) | {"hydra": node})["dir"]
         folder = absolute(given) if given else new_folder(Path("outputs", "sweeps"))
         outputs = sweep_outputs(folder)
         more = [f"hydra.sweep.dir={quoted(str(folder))}", *tuner_settings(config, node, set_by_user)]

@@ -1,18 +1,26 @@
-"""Overrides, from the command line or from Python, as one mapping of dotted keys to values."""
+"""Reads overrides, from the command line or from Python, into one mapping of dotted keys to values.
 
+Some are Hydra's to apply: a choice from a group, or a `hydra.*` setting. The rest set single keys.
+"""
+
+import json
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.paths import absolute
+from lightning_recipes.config.files import list_groups
 from lightning_recipes.schema.section import IS_PATH, S, Section, all_keys, checked, fields, is_marked
 
 Overrides = Mapping[str, Any] | Iterable[str] | None
 """`{"optimizer.lr": 0.1}`, or `["optimizer.lr=0.1"]` as on the command line."""
 
-
 DELETED = object()
 """The value of `~key`, which goes back to its default."""
+
+_GROUPS_WITHOUT_A_SECTION = ("machine", "debug")
 
 
 class RawOverride(str):
@@ -65,26 +73,26 @@ def as_mapping(overrides: Overrides) -> dict[str, Any]:
 
 
 def literal(value: Any) -> Any:
-    """A name or a path, never parsed."""
+    """Reads a value as a name or a path, which is never parsed."""
     if isinstance(value, RawOverride):
         return None if value == "null" else value.unquoted()
     return value
 
 
 def parse(values: Mapping[str, Any], schema: type[Section]) -> dict[str, Any]:
-    """Turn typed text into values by Hydra's grammar, except where the schema wants a path."""
+    """Turns typed text into values by Hydra's grammar, except where the schema wants a path."""
     known = all_keys(schema)
     parsed = {}
     for key, value in values.items():
         wants_path = is_marked(known.get(key) or known.get(key.rpartition(".")[0]), IS_PATH)
         if isinstance(value, RawOverride):
-            value = literal(value) if wants_path and not value.startswith("{") else by_grammar(key, value)
+            value = literal(value) if wants_path and not value.startswith("{") else parse_value(key, value)
         parsed[key] = _plain(value)
     return parsed
 
 
 def parsed_by_hydra(text: str) -> Any:
-    """Hydra's `Override` of a value, or None if its grammar refuses it."""
+    """Returns Hydra's `Override` of a value, or None if its grammar refuses it."""
     from hydra.core.override_parser.overrides_parser import OverridesParser  # Not every command has a value to parse.
     from hydra.errors import HydraException
 
@@ -94,7 +102,8 @@ def parsed_by_hydra(text: str) -> Any:
         return None
 
 
-def by_grammar(key: str, text: RawOverride) -> Any:
+def parse_value(key: str, text: RawOverride) -> Any:
+    """Parses one value by Hydra's grammar. Text that the grammar refuses stays text."""
     if (override := parsed_by_hydra(text)) is None:
         if text.startswith("{") and text.endswith("}") and "{" not in text[1:]:
             # A mapping to paths, which hold characters that the grammar refuses.
@@ -120,6 +129,57 @@ def _plain(value: Any) -> Any:
 
 
 def take_options(values: dict[str, Any], kind: type[S]) -> S:
-    """Remove a command's own options from among its overrides, and check them."""
+    """Removes a command's own options from among its overrides, and checks them."""
     own = {key: values.pop(key) for key in fields(kind) if key in values}
     return checked(kind, nest(parse(own, kind)))
+
+
+def is_hydra_setting(key: str) -> bool:
+    return key.startswith(("hydra.", "hydra/"))
+
+
+def is_choice(key: str, value: Any) -> bool:
+    """Whether the override picks options, if its key is a group. `logger=null` and `data={…}` set a section's keys."""
+    if "." in key.partition("@")[0]:
+        return False
+    if (names := choice_names(value)) is None:
+        return key in _GROUPS_WITHOUT_A_SECTION or key not in list_groups()
+    return isinstance(names, str | Path) or (
+        isinstance(names, list) and bool(names) and all(isinstance(name, str) for name in names)
+    )
+
+
+def choice_names(value: Any) -> Any:
+    """Returns the name, path or list of names that is chosen. None takes the group away."""
+    if isinstance(value, RawOverride) and value.startswith(("[", "{")):
+        return parse_value("the group", value)
+    return None if value is DELETED else list(value) if isinstance(value, tuple) else literal(value)
+
+
+def needs_hydra(values: Mapping[str, Any]) -> bool:
+    groups = list_groups()
+    return any(is_hydra_setting(k) or (k.partition("@")[0] in groups and is_choice(k, v)) for k, v in values.items())
+
+
+def search_places(values: Mapping[str, Any]) -> list[Path | str]:
+    """Returns what `hydra.searchpath` adds: folders, and `pkg://` addresses."""
+    given = values.get("hydra.searchpath") or []
+    if isinstance(given, RawOverride) and given.startswith("["):
+        given = [RawOverride(item.strip()).unquoted() for item in given[1:-1].split(",") if item.strip()]
+    places = [
+        os.fspath(place).removeprefix("file://") for place in (given if isinstance(given, list | tuple) else [given])
+    ]
+    return [place if "://" in place else absolute(place) for place in places]
+
+
+def as_hydra_text(value: Any) -> str:
+    """Formats a value in Hydra's grammar, quoting text that the grammar refuses, such as a path with an accent."""
+    if isinstance(value, RawOverride) and parsed_by_hydra(value):
+        return value
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(as_hydra_text, value))}]"
+    return quoted(os.fspath(value)) if isinstance(value, str | os.PathLike) else json.dumps(value)
+
+
+def quoted(text: str) -> str:
+    return "'" + text.replace("'", "\\'") + "'"

@@ -1,4 +1,4 @@
-"""A sweep's overrides, as Hydra's sweepers take them."""
+"""Puts a sweep's overrides in the form that Hydra's sweepers take."""
 
 import re
 from typing import Any, NamedTuple
@@ -7,17 +7,25 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.config.choices import is_hydra_setting, quoted
+from lightning_recipes.config.checks import advise_on_other_tools_keys
 from lightning_recipes.config.compose import load_recipe
-from lightning_recipes.config.composer import Composer, Loader, borrowing_hydra
-from lightning_recipes.config.interpolation import escaped
-from lightning_recipes.config.overrides import DELETED, RawOverride, as_mapping, parsed_by_hydra
-from lightning_recipes.config.recipes import override_dirname
+from lightning_recipes.config.hydra_loader import Loader, hydra_context, open_composer, override_dirname, search_path
+from lightning_recipes.config.merge import escape
+from lightning_recipes.config.overrides import (
+    DELETED,
+    RawOverride,
+    as_mapping,
+    is_hydra_setting,
+    parsed_by_hydra,
+    quoted,
+)
 from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.tasks import find_task
 
 WHERE_FILES_ARE = {"hydra.searchpath", "hydra.job.config_name"}
+_SETTINGS_OF_A_RUN = ("hydra.run.", "hydra.searchpath", "hydra.job.name", "hydra.job.config")
 
 # Text that Hydra would take for a number and write back otherwise, such as the folders 2024_10 and 007.
 _NUMBER_LIKE = re.compile(r"0\d+|\d+(_\d+)+")
@@ -25,7 +33,7 @@ _NUMBER_LIKE = re.compile(r"0\d+|\d+(_\d+)+")
 
 class Plan(NamedTuple):
     config: RecipeConfig
-    """One job's."""
+    """One job's config."""
     job: dict[str, Any]
     """The overrides that gave it."""
     choices: dict[str, str | None]
@@ -38,7 +46,7 @@ class SweepLoader(Loader):
     """A job's config holds Hydra's settings and its overrides as typed. `train` composes the rest from those."""
 
     groups: list[str]
-    """One job's, since a file of theirs may hold Hydra's settings."""
+    """One job's choices, since a file of theirs may hold Hydra's settings."""
     values: dict[str, Any]
     """One job's config, for the interpolations in those settings."""
 
@@ -50,11 +58,27 @@ class SweepLoader(Loader):
         config.hydra.overrides.task = task = [text for text in overrides if text not in settings]
         config.hydra.job.override_dirname = override_dirname(config.hydra)
         with open_dict(config):
-            config.merge_with(escaped(self.values))
+            config.merge_with(escape(self.values))
             for key, value in as_mapping(task).items():
                 if isinstance(value, RawOverride) and not isinstance(self.values.get(key), dict) and "@" not in key:
                     OmegaConf.update(config, key, value.unquoted(), force_add=True)
         return config
+
+
+def asks_for_sweep(values: dict[str, Any]) -> bool:
+    """Whether `hydra.mode` says so, through `-m` or in one of the user's files."""
+    if "hydra.mode" in values:
+        return values["hydra.mode"] == "MULTIRUN"
+    with advise_on_other_tools_keys(values), open_composer(values) as composer:
+        modes = [(layer.keys.get("hydra") or {}).get("mode") for layer in composer.layers]
+    if next(filter(None, reversed(modes)), None) == "MULTIRUN":
+        return True
+    for key in filter(is_hydra_setting, values):
+        if key.startswith(("hydra.sweep", "hydra/sweeper", "hydra.launcher", "hydra/launcher")):
+            raise RecipeError(f"{key} applies to sweeps: add -m. A single run's folder is set by run_dir.")
+        if not key.startswith(_SETTINGS_OF_A_RUN):
+            warn(f"{key} has no effect: a run keeps its own folder and logs.")
+    return False
 
 
 def plan(values: dict[str, Any], trust: bool = False) -> Plan:
@@ -82,7 +106,7 @@ def is_swept(text: str) -> bool:
 
 
 def _for_hydra(text: str) -> str:
-    """Quote what Hydra would refuse or rewrite: a path with an accent, or `2024_10`."""
+    """Quotes what Hydra would refuse or rewrite: a path with an accent, or `2024_10`."""
     items = text.split(",")
     if parsed_by_hydra(text) and not (any(map(_NUMBER_LIKE.fullmatch, items)) and not text.endswith((")", "]", "}"))):
         return text
@@ -103,15 +127,15 @@ def as_typed(text: Any) -> Any:
 def _some_job(
     choices: dict[str, str | None], settings: dict[str, Any], trust: bool
 ) -> tuple[dict[str, Any], RecipeConfig]:
-    """The overrides and the config of one job. A mistake that all jobs share stops the sweep before it starts."""
+    """Returns one job's overrides and config. A mistake that all jobs share stops the sweep before it starts."""
     options: dict[str, list[Any]] = {}
     where = {key: settings[key] for key in settings.keys() & WHERE_FILES_ARE}
     for key, text in choices.items():
         if text is None or not is_swept(text):
             options[key] = [DELETED if text is None else RawOverride(text)]
         elif text.startswith("glob("):
-            with borrowing_hydra():
-                found = OverridesParser.create(Composer(where).loader).parse_override(f"{key}={text}")
+            with hydra_context():
+                found = OverridesParser.create(Loader(search_path(where))).parse_override(f"{key}={text}")
                 options[key] = list(map(RawOverride, found.sweep_string_iterator()))
         elif (override := parsed_by_hydra(text)).is_discrete_sweep():
             options[key] = list(map(RawOverride, override.sweep_string_iterator()))

@@ -14,7 +14,7 @@ from lightning_recipes.base.console import printable, say, warn
 from lightning_recipes.base.errors import Interrupted, RecipeError, first_line
 from lightning_recipes.base.paths import utf8_name
 from lightning_recipes.base.text import write_text
-from lightning_recipes.config.writing import as_yaml
+from lightning_recipes.config.files import as_yaml
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.facts import Facts
 from lightning_recipes.core.module import TaskModule

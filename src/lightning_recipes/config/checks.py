@@ -1,14 +1,18 @@
-"""Catching keys that are misspelt or are another tool's, without waiting for torch to say what it takes."""
+"""Checks that lie beyond the schema: misspelt arguments, other tools' keys, and what a resumed run may change."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.config.overrides import flatten
 from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.section import fields
 
+# These lists catch a misspelling without waiting for torch and Lightning to say what they take.
 TRAINER_ARGUMENTS = """
     accelerator accumulate_grad_batches barebones benchmark callbacks check_val_every_n_epoch default_root_dir
     detect_anomaly deterministic devices enable_autolog_hparams enable_checkpointing enable_model_summary
@@ -33,7 +37,7 @@ OPTIMIZER_ARGUMENTS = [
 _OWNERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "lamb": "Lamb", "muon": "Muon"}
 
 # What people type from older Lightning or from lightning-hydra-template, and what does that here.
-_HABITS = {
+_OTHER_TOOLS_KEYS = {
     "trainer.gpus": "Use trainer.devices=N for GPUs, or machine=cpu for none.",
     "trainer.num_processes": "Use trainer.accelerator=cpu trainer.devices=N.",
     "trainer.auto_lr_find": "Use callbacks=lr_finder.",
@@ -46,30 +50,70 @@ _HABITS = {
     "logger=csv": "Every run logs to RUN/metrics.csv already, so leave it out.",
 }
 
+# A resumed run may change the length, the data's paths, and where and how the job runs.
+_TRAINER_KEYS = (
+    "max_epochs max_steps max_time accelerator devices num_nodes precision accumulate_grad_batches strategy "
+    "deterministic benchmark log_every_n_steps enable_progress_bar num_sanity_val_steps profiler "
+    "rank_timeout_minutes"
+)
+_RESUMABLE = (
+    *("run_dir", "resume", "compile", "report", "checkpointing", "logger", "callbacks", "metrics"),
+    *("data.root", "data.val_root", "data.test_root", "data.workers", "data.backend"),
+    *(f"trainer.{key}" for key in _TRAINER_KEYS.split()),
+)
+
 
 @contextmanager
-def explaining_habits(values: Mapping[str, Any]) -> Iterator[None]:
-    """Adds our way to an error about such an override. One that works, as a group of the user's may, is left alone."""
+def advise_on_other_tools_keys(values: Mapping[str, Any]) -> Iterator[None]:
+    """Replaces the error about another tool's key with advice. One that works, as a user's group may, is left alone."""
     try:
         yield
     except RecipeError as error:
         for key, value in values.items():
-            if (advice := _HABITS.get(f"{key}={value}") or _HABITS.get(key)) and key in str(error):
+            if (advice := _OTHER_TOOLS_KEYS.get(f"{key}={value}") or _OTHER_TOOLS_KEYS.get(key)) and key in str(error):
                 raise RecipeError(f"Cannot use {key}={value}. {advice}") from None
         raise
 
 
 def refuse_misspelt_arguments(config: RecipeConfig) -> None:
-    """Only a near miss is refused here. `train` checks the rest against the constructors themselves."""
+    """Refuses only a near miss. `train` checks the rest against the constructors themselves."""
     sections: dict[str, Any] = {"trainer": (config.trainer, "Trainer", TRAINER_ARGUMENTS)}
     if config.optimizer.name and not config.optimizer.target:
         sections["optimizer"] = config.optimizer, _OWNERS[config.optimizer.name], OPTIMIZER_ARGUMENTS
     for prefix, (section, owner, arguments) in sections.items():
         known = {*fields(type(section)), *arguments}
         for key in section.model_extra.keys() - known:
-            if advice := _HABITS.get(f"{prefix}.{key}"):
+            if advice := _OTHER_TOOLS_KEYS.get(f"{prefix}.{key}"):
                 raise RecipeError(f"Unknown key {prefix}.{key}. {advice}")
             if close := get_close_matches(key, known, n=1, cutoff=0.8):
                 raise RecipeError(
                     f"Unknown key {prefix}.{key}: {owner} takes no such argument. Did you mean {close[0]}?"
                 )
+
+
+def is_resumable(key: str, config: RecipeConfig) -> bool:
+    return any(key == allowed or key.startswith(f"{allowed}.") for allowed in (*_RESUMABLE, *config.resumable_keys))
+
+
+def refuse_changes(run: Path, asked: RecipeConfig, saved: RecipeConfig, stretched: RecipeConfig) -> None:
+    """Raises if a resume changes a key that it may not. A span may be as saved, or as `stretched` to a new length."""
+    wanted, before, scaled = (flatten(config.plain()) for config in (asked, saved, stretched))
+    refused = [
+        f"{key} (the run has {before.get(key)})"
+        for key in {**wanted, **before}
+        if not (is_resumable(key, asked) or any(_same(wanted.get(key), other.get(key)) for other in (before, scaled)))
+    ]
+    if refused:
+        raise RecipeError(
+            f"A resumed run cannot change {', '.join(refused)}. Only its length, the data's paths and where and "
+            f"how it runs may change. For a new run from its weights, use init_from={run}."
+        )
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Compares two values. Stretching twice rounds differently from stretching once."""
+    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        return all(map(_same, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-12)
+    return bool(first == second) or (first in (None, {}) and second in (None, {}))
