@@ -110,7 +110,8 @@ def test_weights_that_cannot_be_downloaded(colours, capsys, monkeypatch):
 
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", offline)
     line = ["recipe=imagenet_resnet", f"data.root={colours}", "model.name=squeezenet1_1", "model.pretrained=true"]
-    assert "download the pretrained weights of squeezenet1_1: no route" in refusal(capsys, "train", *line)
+    message = refusal(capsys, "train", *line)
+    assert all(words in message for words in ("download", "squeezenet1_1", "no route", "init_from"))
 
 
 def test_a_run_is_never_overwritten_and_a_cut_checkpoint_is_named(colours, capsys):

@@ -16,7 +16,8 @@ from omegaconf import Container, DictConfig, ListConfig, OmegaConf
 from lightning_recipes import RecipeError, list_recipes, load_recipe
 from lightning_recipes.config.checks import TRAINER_ARGUMENTS
 from lightning_recipes.config.files import list_groups
-from lightning_recipes.config.merge import escape, resolve
+from lightning_recipes.config.interpolation import resolve
+from lightning_recipes.config.merge import escape
 from lightning_recipes.config.overrides import flatten
 from lightning_recipes.core.optimization import optimizer_call
 

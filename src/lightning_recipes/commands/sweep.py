@@ -23,7 +23,8 @@ from lightning_recipes.base.text import write_csv, write_text
 from lightning_recipes.commands.train import train
 from lightning_recipes.config.checks import is_resumable
 from lightning_recipes.config.hydra_loader import open_composer
-from lightning_recipes.config.merge import escape, resolve
+from lightning_recipes.config.interpolation import resolve
+from lightning_recipes.config.merge import escape
 from lightning_recipes.config.overrides import DELETED, RawOverride, as_mapping, literal, quoted
 from lightning_recipes.config.sweeping import WHERE_FILES_ARE, SweepLoader, as_typed, is_swept, plan, tuner_settings
 from lightning_recipes.engine.run_folder.folder import new_folder

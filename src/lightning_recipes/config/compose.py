@@ -1,19 +1,17 @@
 """Composes a config from a recipe and overrides: find the files, merge them, check the result.
 
-Hydra is imported only where files must be found, since it is slow to import and opening a checkpoint needs none.
+Hydra and OmegaConf are imported where they are used: they are slow to import, and opening a checkpoint needs neither.
 """
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from omegaconf import OmegaConf
-
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.config.checks import advise_on_other_tools_keys, refuse_changes, refuse_misspelt_arguments
 from lightning_recipes.config.files import ROOT, list_recipes, read_yaml
-from lightning_recipes.config.merge import changes, escape, merge, resolve
+from lightning_recipes.config.merge import changes, escape, merge
 from lightning_recipes.config.overrides import Overrides, as_mapping, flatten, literal, needs_hydra, nest, parse
 from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.section import Section, checked
@@ -103,7 +101,10 @@ def _from_own_app(given: Mapping[str, Any]) -> dict[str, Any]:
     Hydra's merge keeps the arguments of a recipe's optimizer beside another one, so what was changed in one of our
     recipes is merged into that recipe anew.
     """
+    from omegaconf import OmegaConf
+
     from lightning_recipes.config.hydra_loader import hydra_context, open_composer
+    from lightning_recipes.config.interpolation import resolve
 
     with hydra_context():
         values = resolve(given)

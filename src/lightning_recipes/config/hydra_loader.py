@@ -36,7 +36,8 @@ from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.targets import search_in
 from lightning_recipes.base.text import read_text
 from lightning_recipes.config.files import ROOT, SUFFIXES, list_groups, list_recipes, read_yaml, shipped, yaml_file
-from lightning_recipes.config.merge import escape, resolve
+from lightning_recipes.config.interpolation import resolve
+from lightning_recipes.config.merge import escape
 from lightning_recipes.config.overrides import (
     DELETED,
     RawOverride,

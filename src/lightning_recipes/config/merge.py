@@ -1,19 +1,14 @@
-"""Merges layers of keys, by two rules that Hydra's own merge lacks, and resolves the `${…}` in the result."""
+"""Merges layers of keys, by two rules that Hydra's own merge lacks."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import Container, DictConfig, ListConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-
-from lightning_recipes.base.errors import RecipeError, first_line
+from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.config.overrides import DELETED
 from lightning_recipes.schema.recipe import PartConfig
 from lightning_recipes.schema.section import IS_PATH, STRETCHES, Section, fields, is_marked, section_of
 
-MAX_INTERPOLATIONS, MAX_INTERPOLATED_CHARACTERS = 2_000, 1_000_000
 _LENGTHS = ("max_epochs", "max_steps")
 
 
@@ -43,6 +38,8 @@ def _length(key: str, value: Any) -> Any:
     """Resolves a new length ahead of the other interpolations, since spans stretch by it."""
     if not isinstance(value, str):
         return value
+    from lightning_recipes.config.interpolation import resolve  # Opening a checkpoint needs no OmegaConf.
+
     try:
         return int(resolve({"length": value})["length"])
     except (RecipeError, ValueError, TypeError):
@@ -105,75 +102,3 @@ def escape(value: Any) -> Any:
     if isinstance(value, list):
         return [escape(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def resolve(values: Any, beside: Mapping[str, Any] | None = None) -> Any:
-    """Returns a mapping as plain data with no interpolations. `beside` holds more keys that those may name.
-
-    A `DictConfig` belongs to the user's own app, and resolves as it does there. Anything else is held to the limits.
-    """
-    try:
-        config = values if OmegaConf.is_config(values) else _limited({**values, **(beside or {})}, _Budget())
-        found = {key: config[key] for key in values if key != "hydra"}
-        plain: Any = {"resolve": True, "throw_on_missing": True}
-        return {k: OmegaConf.to_container(v, **plain) if OmegaConf.is_config(v) else v for k, v in found.items()}
-    except MissingMandatoryValue as error:
-        raise RecipeError(f"{error.full_key} is required: the config leaves it as ???.") from None
-    except OmegaConfBaseException as error:
-        raise RecipeError(f"Bad value for {error.full_key}: {first_line(error)}") from None
-    except (_OverBudget, RecursionError):
-        raise RecipeError(
-            f"The config's interpolations expand too far: the limits are {MAX_INTERPOLATIONS:,} of them, nested ones "
-            f"included, and {MAX_INTERPOLATED_CHARACTERS:,} characters."
-        ) from None
-
-
-class _OverBudget(BaseException):
-    """It is no Exception, which OmegaConf would wrap once for each level that it passes."""
-
-
-@dataclass
-class _Budget:
-    interpolations: int = MAX_INTERPOLATIONS
-    characters: int = MAX_INTERPOLATED_CHARACTERS
-
-
-class _Limited(Container):
-    """A config node that pays for each interpolation from a budget.
-
-    OmegaConf resolves a value anew at each use, so a few lines that name one another can stand for billions.
-    """
-
-    budget: _Budget
-
-    def resolve_parse_tree(self, *arguments: Any, **keywords: Any) -> Any:
-        self.budget.interpolations -= 1
-        if self.budget.interpolations < 0 or self.budget.characters < 0:
-            raise _OverBudget
-        value = super().resolve_parse_tree(*arguments, **keywords)
-        self.budget.characters -= len(str(value))
-        # `oc.create` adds a node of OmegaConf's own, with interpolations of its own.
-        is_new = type(value) in (DictConfig, ListConfig) and vars(value)["_parent"] is self
-        return _limited(value, self.budget, self) if is_new else value
-
-
-class _LimitedDict(_Limited, DictConfig):
-    pass
-
-
-class _LimitedList(_Limited, ListConfig):
-    pass
-
-
-def _limited(value: Any, budget: _Budget, parent: Container | None = None, key: Any = None) -> Any:
-    """Builds config nodes that share one budget. They are filled from the top, so that an error knows its full key."""
-    value = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
-    if not isinstance(value, dict | list | tuple):
-        return value
-    flags = {"no_deepcopy_set_nodes": True}  # A copy would be of OmegaConf's own class.
-    kind, empty = (_LimitedDict, {}) if isinstance(value, dict) else (_LimitedList, [None] * len(value))
-    node = kind(empty, key=key, parent=parent, flags=flags)
-    vars(node)["budget"] = budget
-    for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-        node[name] = _limited(item, budget, node, name)
-    return node
