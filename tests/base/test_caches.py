@@ -84,7 +84,7 @@ class Databases(Cache):
     folder = "databases"
 
     def result(self):
-        self.monkeypatch.setattr("lightning_recipes.data.formats.database._VERIFIED_ONCE_BYTES", 0)
+        self.monkeypatch.setattr("lightning_recipes.data.formats.databases._VERIFIED_ONCE_BYTES", 0)
         try:
             return samples_of("packed" if Path("packed").exists() else pack(self.data, "packed"))
         except RecipeError as error:

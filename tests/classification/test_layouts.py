@@ -187,7 +187,7 @@ PAIR = {"a.png": 1, "b.png": 2}
         (BY_FOLDER | {"train/empty/Thumbs.db": ""}, "train/empty holds no images"),
         (BY_FOLDER | {"val/dog/1.png": 40}, "not trained on: dog"),
         (folders("val/", VAL), "has no train set with labels"),
-        (folders("photos/", TRAIN), "If its folders are the classes, make it data.root"),
+        (folders("photos/", TRAIN), "If its folders are the classes, make it the root"),
         (BY_FOLDER | {"val/a.png": 40, "val.txt": "\na.png 1000"}, "line 2: there is no class 1000"),
         (BY_FOLDER | {"val.csv": table(TRAIN[:1])}, "line 2: train/n01443537/001.png is in train and val"),
         (PAIR | {"labels.csv": "path,label\na.png,x\nb.png,y\nc.png,y"}, "line 4: there is no image c.png"),

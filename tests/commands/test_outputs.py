@@ -19,7 +19,7 @@ from lightning_recipes import RecipeError, check, evaluate, export, faults, load
 from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.cli import main
 from lightning_recipes.core import predictor as predictors
-from lightning_recipes.data.formats.packs import read_database
+from lightning_recipes.data.formats.databases import read_database
 from lightning_recipes.data.images import read_image
 from support import released
 from support.classification import tiny, train_tiny

@@ -12,7 +12,7 @@ from lightning_recipes import Interrupted, RecipeError, check, evaluate, pack, t
 from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.cli import main
 from lightning_recipes.commands import pack as packing
-from lightning_recipes.data.formats.packs import read_database
+from lightning_recipes.data.formats.databases import read_database
 from lightning_recipes.data.images import read_image
 from support import reid
 from support.classification import tiny, train_tiny

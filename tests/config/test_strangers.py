@@ -5,7 +5,7 @@ import torch
 
 from lightning_recipes import RecipeError, load, load_recipe, train
 from lightning_recipes.base.text import write_csv
-from lightning_recipes.data.labels.columns import read_table
+from lightning_recipes.data.labels.tables import read_table
 from support.classification import tiny
 from support.runs import checkpoint
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from lightning_recipes.data.formats.caffe2 import BadRecord, is_caffe_datum, parse_record, write_record
+from lightning_recipes.data.formats.databases import BadRecord, is_caffe_datum, parse_record, write_record
 from support.databases import BYTE, FLOAT, INT32, INT64, STRING, UINT8, encoded, label, message, raw, record
 
 files, labels = st.binary(min_size=1, max_size=300), st.integers(-(2**31) + 1, 2**31 - 1)

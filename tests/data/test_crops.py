@@ -3,8 +3,7 @@ import pytest
 from PIL import Image
 
 from lightning_recipes import RecipeError
-from lightning_recipes.data.crops import mirror, resized_crop
-from lightning_recipes.data.images import read_image, resampling, to_tensor
+from lightning_recipes.data.images import mirror, read_image, resampling, resized_crop, to_tensor
 from lightning_recipes.schema.spec import InputSpec
 from support.databases import as_file, photo
 

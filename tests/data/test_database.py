@@ -6,8 +6,8 @@ import torch
 
 from lightning_recipes import RecipeError, check, evaluate
 from lightning_recipes.classification.data import ClassificationDataModule
-from lightning_recipes.data.formats import caffe2
-from lightning_recipes.data.formats.packs import find_databases, read_database
+from lightning_recipes.data.formats import databases
+from lightning_recipes.data.formats.databases import find_databases, read_database
 from support.classification import train_tiny
 from support.databases import as_file, encoded, label, message, photo, raw, record, write_database
 from support.loaders import differences, samples
@@ -143,7 +143,7 @@ def test_a_database_is_read_through_once_until_it_changes(tmp_path, monkeypatch)
     folder = write_database(tmp_path / "train", records([5, 7]))
     read_database(folder, pytest.fail)
     with monkeypatch.context() as patch:
-        patch.setattr(caffe2.Caffe2, "scan", None)
+        patch.setattr(databases.Caffe2, "scan", None)
         again = pickle.loads(pickle.dumps(read_database(folder, pytest.fail)))
     assert (again.classes, again.images.name(1), again.images.source(1)) == (["5", "7"], "1", as_file(photo(1), "JPEG"))
     del again

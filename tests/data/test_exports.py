@@ -7,7 +7,7 @@ import pytest
 
 from lightning_recipes import RecipeError
 from lightning_recipes.data.findings import Findings
-from lightning_recipes.reid.layouts.folders import IdentityWalker
+from lightning_recipes.reid.layouts.walker import IdentityWalker
 from support.layouts import read, write
 
 IMAGES = {"a 1.png": 1, "b.png": 2, "c.png": 3}

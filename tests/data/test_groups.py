@@ -14,7 +14,7 @@ from lightning_recipes.data.listing import FileList
 from lightning_recipes.data.splits.holdout import Fold, cut_images, deal_folds, deal_share
 from lightning_recipes.reid.data import ReidDataModule
 from lightning_recipes.super_resolution.config import SuperResolutionDataConfig
-from lightning_recipes.super_resolution.layouts.splits import SuperResolutionSplits
+from lightning_recipes.super_resolution.layouts.walker import SuperResolutionSplits
 from support.classification import tiny, train_tiny
 from support.layouts import read, write
 from support.photos import photo, save, shot

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_recipes import RecipeError, load_recipe
-from lightning_recipes.data.labels.columns import read_table
 from lightning_recipes.data.labels.rows import FileFinder
+from lightning_recipes.data.labels.tables import read_table
 
 CLEAN = "path,label\nimages/a.jpg,007\nimages/été b.jpg,NA\nimages/c.png,café crème\n"
 COLUMNS = {"path": ["images/a.jpg", "images/été b.jpg", "images/c.png"], "label": ["007", "NA", "café crème"]}
@@ -90,7 +90,7 @@ def test_a_name_such_as_id_goes_to_the_column_that_has_no_better(header):
         ('path,label\na.jpg,"cat\nb.jpg,dog"\n', "line 2: the label runs over several lines"),
         ("path,label,class\na.jpg,cat,cat\nb.jpg,dog,3\n", "line 3: the columns label and class could both be"),
         ("image,cat,dog\na.jpg,0.7,0.3\n", "has no label column. It has image, cat, dog"),
-        ("path,split\na.jpg,train\n", "lists images and no label column"),
+        ("path,split\na.jpg,train\n", "has no label column"),
         ("a.jpg 1\nb.jpg 2 3\n", "line 2: the row has 3 values"),
     ],
 )

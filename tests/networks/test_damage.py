@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from lightning_recipes import RecipeError, export, load, pack, train
-from lightning_recipes.data.formats import caffe2
-from lightning_recipes.data.formats.packs import read_database
+from lightning_recipes.data.formats import databases
+from lightning_recipes.data.formats.databases import read_database
 from lightning_recipes.int8.storage import read_protected
 from lightning_recipes.networks.checkpoints import read_checkpoint
 from lightning_recipes.networks.weights import read_weights
@@ -104,8 +104,8 @@ def test_every_way_to_open_a_checkpoint_checks_it(files, tmp_path):
 
 def test_a_large_pack_is_read_through_once_and_each_record_is_still_checked(files, monkeypatch):
     folder = shutil.copytree(files["records"][0].parent, Path("val"))
-    monkeypatch.setattr(caffe2, "_VERIFIED_ONCE_BYTES", 0)
-    monkeypatch.setattr(caffe2, "file_stamp", lambda _: "the same")  # As when a disk rots.
+    monkeypatch.setattr(databases, "_VERIFIED_ONCE_BYTES", 0)
+    monkeypatch.setattr(databases, "file_stamp", lambda _: "the same")  # As when a disk rots.
     image = pack_content(folder / "data.mdb")[0][4][1]
     content = bytearray((folder / "data.mdb").read_bytes())
     content[content.index(image) + 100] ^= 1

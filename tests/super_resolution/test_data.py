@@ -57,7 +57,7 @@ def test_div2k_is_split_as_it_ships_and_bicubic_makes_what_it_lacks(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["HR/a.png", "LR/X3/a.png"], "holds no inputs for data.scale=2"),
+        (["HR/a.png", "LR/X3/a.png"], "holds no inputs for ×2"),
         (["Set5/HR/a.png", "Set5/LR_bicubic/X2/a.png", "b.png"], "seems to hold low-resolution inputs"),
         (["HR/a.png", "GT/a.png"], "several sets of high-resolution images"),
         (["train/a.png", "Training/a.png"], "two train folders"),

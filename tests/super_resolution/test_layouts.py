@@ -2,8 +2,8 @@ import pytest
 
 from lightning_recipes import RecipeError
 from lightning_recipes.super_resolution.config import SuperResolutionDataConfig
-from lightning_recipes.super_resolution.layouts.pairs import pairs_of as listed_pairs
-from lightning_recipes.super_resolution.layouts.splits import SuperResolutionSplits
+from lightning_recipes.super_resolution.layouts.walker import SuperResolutionSplits
+from lightning_recipes.super_resolution.layouts.walker import pairs_of as listed_pairs
 from support.layouts import write
 
 
@@ -69,7 +69,7 @@ def test_what_has_no_partner_in_a_shared_folder_is_named(tmp_path):
 
 
 def test_pairs_of_another_scale_name_it(tmp_path):
-    with pytest.raises(RecipeError, match=r"Set data\.scale=4"):
+    with pytest.raises(RecipeError, match=r"set data\.scale=4"):
         pairs_of(tmp_path, "1_HR.png", "1_LR4.png")
 
 

@@ -8,12 +8,13 @@ from lightning_recipes.data.images import read_image
 
 
 def write(root, files):
-    """A number becomes an image of that grey. Text and bytes are written as they are."""
+    """A number becomes an image of that grey; a pair adds its side. Text and bytes are written as they are."""
     for name, content in files.items():
         path = root / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(content, int):
-            Image.new("L", (8, 8), content).save(path, "PNG")
+        if isinstance(content, int | tuple):
+            grey, side = content if isinstance(content, tuple) else (content, 8)
+            Image.new("L", (side, side), grey).save(path, "PNG")
         else:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
 
@@ -22,10 +23,7 @@ def samples(data):
     """By set, each image's number with its class."""
     sets = [data.train_set, *data.scored_sets["val"], *data.scored_sets["test"]]
     return {
-        found.name: [
-            (int(np.asarray(read_image(found.files.source(index))).max()), data.classes[label])
-            for index, label in enumerate(found.labels)
-        ]
+        found.name: [(grey(found.files, index), data.classes[label]) for index, label in enumerate(found.labels)]
         for found in sets
         if found
     }
@@ -33,3 +31,7 @@ def samples(data):
 
 def read(root, **keys):
     return samples(ClassificationDataModule(root, **keys))
+
+
+def grey(images, index):
+    return int(np.asarray(read_image(images.source(index))).max())

@@ -43,7 +43,7 @@ class Outputs:
         self.targets, self.overwrite = list(targets), overwrite
 
         def is_own(path: Path) -> bool:
-            return bool(is_kind and is_kind(path)) if (unedited := _is_unedited(path)) is None else unedited
+            return bool(is_kind and is_kind(path)) if (unedited := is_unedited(path)) is None else unedited
 
         prepare_outputs(self.targets, is_own, f"{kind}, as it was written", overwrite)
 
@@ -52,7 +52,7 @@ class Outputs:
         """Wrap the writing of these targets, or of all."""
         stamps, copies = {target: file_stamp(target) for target in targets or self.targets}, {}
         for target in stamps:
-            if not self.overwrite and _has_content(target) and not _is_unedited(target):
+            if not self.overwrite and _has_content(target) and not is_unedited(target):
                 copies[target] = unused_name(target.with_name(f"{target.name}.backup"))
                 atomic_copy(target, copies[target])
             with suppress(OSError):  # After a kill, the new file would pass for an edit of the old one.
@@ -78,7 +78,7 @@ def _record(path: Path) -> Path:
     return cache_folder() / "outputs" / digest(str(path.parent.resolve() / path.name))
 
 
-def _is_unedited(path: Path) -> bool | None:
+def is_unedited(path: Path) -> bool | None:
     """Tells whether a file is as a command left it. Returns None if the cache has no record of it."""
     with suppress(OSError, ValueError):
         return int(_record(path).read_text(), 16) == file_checksum(path)

@@ -18,7 +18,7 @@ from lightning_recipes.base.workers import in_workers
 from lightning_recipes.classification.config import ClassificationDataConfig
 from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.classification.feature_cache import FeatureCache
-from lightning_recipes.classification.layouts.folders import ClassificationSplits
+from lightning_recipes.classification.layouts.walker import ClassificationSplits
 from lightning_recipes.classification.networks import logits_and_features
 from lightning_recipes.classification.probe import choose_penalty, fit_linear
 from lightning_recipes.classification.samples import class_positions
@@ -39,7 +39,7 @@ def read_pooled(config: ClassificationDataConfig) -> SampleTable:
     """Returns the images of every split as one table. Its `splits` are `train` if the data has none."""
     source = ClassificationSplits(ClassificationDataModule.checked_config(config.model_dump() | _NO_CUT))
     sets = source.read_given()
-    pooled = SampleTable.concat(sets)
+    pooled = SampleTable.concat(list(sets.values()))
     source.findings.warnings += conversion_losses(pooled.images, as_range(config.pixel_range), SAMPLED)
     source.findings.raise_or_warn(skip_missing=True)
     splits = np.repeat([name.partition("/")[0] for name in sets], list(map(len, sets.values())))

@@ -18,8 +18,15 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode, v2
 
 from lightning_recipes.classification.config import AugmentConfig
-from lightning_recipes.data.crops import mirror, resized_crop
-from lightning_recipes.data.images import ImageSource, for_scoring, read_image, read_input, to_tensor
+from lightning_recipes.data.images import (
+    ImageSource,
+    for_scoring,
+    mirror,
+    read_image,
+    read_input,
+    resized_crop,
+    to_tensor,
+)
 from lightning_recipes.schema.spec import InputSpec
 
 _LOG_ASPECT = math.log(4 / 3)

@@ -22,9 +22,8 @@ from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.classification import batch_augment
 from lightning_recipes.classification.augment import crop_size, random_box
 from lightning_recipes.classification.samples import ClassSamples
-from lightning_recipes.data.crops import Box, is_ready
 from lightning_recipes.data.decoding import encoded_bytes, with_image
-from lightning_recipes.data.images import orientation, read_image, read_input
+from lightning_recipes.data.images import Box, is_ready, orientation, read_image, read_input
 from lightning_recipes.data.sampling import Batch, BatchIndices, Samples
 from lightning_recipes.schema.spec import InputSpec, scoring_view
 

@@ -16,13 +16,13 @@ from lightning_recipes.classification.dali import DaliLoader, import_dali
 from lightning_recipes.classification.facts import ClassificationFacts, spec_for
 from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.classification.layouts.demo import write_digits
-from lightning_recipes.classification.layouts.folders import ClassificationSplits
+from lightning_recipes.classification.layouts.walker import ClassificationSplits
 from lightning_recipes.classification.samples import ClassSamples, class_positions
 from lightning_recipes.core.data import SplitDataModule, TaskDataModule
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.data.formats.datasets import Datasets, take_datasets
 from lightning_recipes.data.sampling import Batch, Samples, ScoreBatchSampler, TrainBatchSampler, per_device_batch
-from lightning_recipes.data.splits.saved import SavedSplit
+from lightning_recipes.data.splits.holdout import SavedSplit
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec

@@ -146,7 +146,7 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
 
     @classmethod
     def sets_to_pack(cls, root: Path, skip_missing: bool, keys: Any = None) -> dict[str, SampleTable]:
-        from lightning_recipes.classification.layouts.folders import ClassWalker
+        from lightning_recipes.classification.layouts.walker import ClassWalker
         from lightning_recipes.data.splits.reader import read_for_pack
 
         return read_for_pack(ClassWalker, root, skip_missing, keys)

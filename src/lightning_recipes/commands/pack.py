@@ -25,9 +25,8 @@ from lightning_recipes.base.targets import accepts
 from lightning_recipes.base.workers import in_workers, usable_cores
 from lightning_recipes.config.overrides import Overrides, as_mapping, nest, parse
 from lightning_recipes.data.decoding import encoded_bytes
-from lightning_recipes.data.formats.caffe2 import write_record
+from lightning_recipes.data.formats.databases import is_pack, record_key, write_manifest, write_record
 from lightning_recipes.data.formats.finding import is_pattern
-from lightning_recipes.data.formats.packs import is_pack, record_key, write_manifest
 from lightning_recipes.data.images import read_image
 from lightning_recipes.data.scanning import SAMPLED, conversion_losses
 from lightning_recipes.data.table import SampleTable

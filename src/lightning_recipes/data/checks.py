@@ -4,29 +4,35 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, format_truncated
-from lightning_recipes.base.outputs import csv_header
+from lightning_recipes.base.outputs import csv_header, is_unedited
 from lightning_recipes.base.text import read_text
-from lightning_recipes.data.findings import Findings, as_keys
-from lightning_recipes.data.labels.columns import is_group_title, label_keys, match_titles, open_table, read_table
+from lightning_recipes.data.findings import BY_TABLE, OR_NO_GROUPS, Findings, as_keys
 from lightning_recipes.data.labels.rows import FileFinder
-from lightning_recipes.data.labels.sheets import TABLE_SUFFIXES, NotATable, Sheet, sidecar_sheet
+from lightning_recipes.data.labels.tables import (
+    Sheet,
+    is_group_title,
+    label_keys,
+    open_table,
+    sidecar_sheet,
+    titles_for,
+)
 from lightning_recipes.data.listing import (
     SETS,
     FileList,
+    Folder,
     ImageList,
-    image_files,
     is_image_name,
     sets_named,
+    split_of_table,
     spread,
-    visible_entries,
+    subfolders,
 )
 from lightning_recipes.data.table import ReadOptions, SampleTable, plain
 
@@ -45,21 +51,17 @@ _MASK = "(?:mask|seg|segmentation|label|gt|groundtruth|annotation|depth|thumb|th
 _MASK_IN_PATH = re.compile(rf"(?i)[ _.-]{_MASK}(?:[ _-]?\d)?$|(?<![^/]){_MASK}(?:/|[ _.-](?=[^/]*$))")
 _REAL = "(?:images?|imgs?|rgb|photos?|jpegimages|sat)"
 _REAL_IN_PATH = re.compile(rf"(?i)(?<![^/]){_REAL}[/ _.-]|[ _.-]{_REAL}$")
-SIDE_FOLDER = re.compile(r"(?i)annotations?|annos?|labels?|meta(data)?|lists?|splits?|csvs?|image_?sets?")
-BY_TABLE = "Write the table with `check … output=table.csv`, edit its {} column, and train on that file."
-"""The fix for what no key can say."""
 
-_TABLE_EXTRAS = re.compile(r"^labels[ _-]?|[ _-]?(labels|annotations|list|set|data)$")
-_ANSWERS = re.compile(r"(?i)submission|solution|predictions")
-"""In the names of files that hold a model's answers."""
+
 _STORAGE = re.compile(r"(?i)0\d{4,}|(.*[ _-])?(part|shard|chunk|batch|fold|images)[ _-]?\d+")
-_PATIENTS = re.compile(r"(?i)(patient|subject|case|study)[ _-]?\d+")
+_JSON_LABEL = re.compile(r'(?i)"(labels?|class(es)?|choices?|categor\w+|identity)"\s*:')
+_PATIENT = re.compile(r"(?i)(patient|subject|case|study)[ _-]?\d+")
 _MOST_FILES, _MOST_BYTES, _MOST_ROWS, _MOST_SIDECARS = 20, 50_000_000, 20_000, 200
 
 
 def examine(found: SampleTable, root: Path | None, options: ReadOptions, findings: Findings) -> None:
     """Looks for all the signs in a set that was read from `root`."""
-    has_other_labels = root and options.kind and account_for_sources(found, root, options, findings)
+    has_other_labels = root and options.kind and report_unused_tables(found, root, options, findings)
     findings.warnings += _companions(found.images, has_keys=bool(options.kind))
     if found.kind:
         # Where `data.group_by` is set, inner folders that recur in the classes are likely to be its groups.
@@ -183,159 +185,84 @@ def _companions(images: ImageList, has_keys: bool) -> Iterator[str]:
         pairs = {name: other for name, stem in stems.items() if (other := first.setdefault(stem, name)) != name}
         globs = list({f"*.{name.rpartition('.')[2]}" for name in pairs})
     if len(pairs) > 1:
-        yield (
-            f"{images.folder} seems to hold masks or other companions of its images, and each is taken for an image "
-            f"of its own: {format_truncated([f'{name} (beside {other})' for name, other in pairs.items()], 2)}."
-        ) + f" To leave them out, add {as_keys(leave_out=sorted(globs))}" * has_keys
+        examples = format_truncated([f"{name} (beside {other})" for name, other in pairs.items()], 2)
+        fix = f" To leave them out, add {as_keys(leave_out=sorted(globs))}" * has_keys
+        yield f"{images.folder} seems to hold masks or the like, and each is taken for an image: {examples}.{fix}"
 
 
-class Folder:
-    """What lies directly in a folder."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        entries = visible_entries(path)
-        self.folders = [entry.name for entry in entries if entry.is_dir()]
-        self._files = [entry.name for entry in entries if not entry.is_dir()]
-        self.images = list(filter(is_image_name, self._files))
-
-    @cached_property
-    def tables(self) -> list[Path]:
-        """The files that may be tables, without those that belong to one image."""
-        names = [name for name in self._files if name.lower().endswith(TABLE_SUFFIXES) and not name.startswith("~$")]
-        stems = {*self.images, *(name.rpartition(".")[0] for name in self.images)} if names else ()
-        return [self.path / name for name in names if name.rpartition(".")[0] not in stems]
-
-    def tables_with_labels(self) -> list[Path]:
-        return [path for path in self.tables if not (_ANSWERS.search(path.stem) or path.stem.lower() == "test")]
-
-    def tables_around(self) -> list[Path]:
-        """Returns the tables here and in folders such as `annotations`."""
-        aside = [Folder(self.path / name) for name in self.folders if SIDE_FOLDER.fullmatch(name)]
-        folders = [self, *(folder for folder in aside if len(folder.tables) <= _MOST_FILES * 5)]
-        return [path for folder in folders for path in folder.tables if not _ANSWERS.search(path.stem)]
-
-    def filled(self, subfolders: Sequence[str]) -> Iterator[str]:
-        """Yields those subfolders that hold an image at some depth. Each costs a listing, so take few."""
-        return (name for name in subfolders if any(image_files(self.path / name)))
-
-    def files(self, subfolders: Sequence[str]) -> Iterator[str]:
-        """Yields the images here and in these subfolders, in the order of `image_files`."""
-        if len(subfolders) == len(self.folders):
-            return image_files(self.path)
-        others = set(self.folders) - set(subfolders)
-        return (name for name in image_files(self.path) if name.partition("/")[0] not in others)
+# Tables that were not used
 
 
-def split_of_table(path: Path, loosely: bool = False) -> str | None:
-    """Returns the split that a table is named after, as `val_labels.csv` is, or loosely `Ebay_val.txt`."""
-    if loosely:
-        return named[0] if len(named := sets_named(path.stem)) == 1 else None
-    return SETS.get(_TABLE_EXTRAS.sub("", path.stem.lower()))
-
-
-class _Unused(NamedTuple):
-    """A table that names a set's images."""
-
-    sheet: Sheet
-    columns: dict[str, list[str]]
-    """Its other columns, in the rows that name one of them."""
-    keys: dict[str, Any]
-    """What reads labels from it that differ from the set's. It is empty if it has no such labels."""
-
-
-def account_for_sources(found: SampleTable, root: Path, options: ReadOptions, findings: Findings) -> bool:
+def report_unused_tables(found: SampleTable, root: Path, options: ReadOptions, findings: Findings) -> bool:
     """Reports the tables in and beside `root` that say more of these images than was read, and whether any has labels.
 
     Raises where the set's labels are folders that only store the images.
     """
     if type(found.images) is not FileList or not root.is_dir() or found.source == "data.pattern":
         return False
-    home, alike = found.images.folder, defaultdict(list)
-    places = dict.fromkeys([root, *reversed([p for p in (home, *home.parents) if root in p.parents]), root.parent])
-    paths: list[Path] = []
-    for place in places:
-        with suppress(RecipeError, OSError):  # The folder above need not be ours to read.
-            paths += [path for path in Folder(place).tables_around() if path.stat().st_size <= _MOST_BYTES]
-    paths = [path for path in dict.fromkeys(paths) if path not in (*findings.label_files, found.source)]
-    for unused in _tables_naming(found, paths[:_MOST_FILES], options, findings):
-        is_inside = root in unused.sheet.path.parents
-        if unused.keys:
-            alike[str(unused.keys)].append(unused)
-        elif is_inside:
-            _report_further_columns(found, unused, root, options, findings)
-    lines = [_unused_labels(found, each, root) for each in alike.values()]
-    is_storage = (
-        _STORAGE.fullmatch if found.kind == "identity" else lambda n: _STORAGE.fullmatch(n) or _PATIENTS.fullmatch(n)
-    )
-    if lines and found.is_in_folders and all(map(is_storage, found.classes)):
-        raise RecipeError(
-            f"The folders {format_truncated(found.classes, 3)} in {home} seem only to store the images. {lines[0]}"
-        )
+    role, alike = options.kind or "label", defaultdict(list)
+    for table in _tables_around(found, root, findings):
+        columns = {}
+        with suppress(RecipeError):  # Most files that are no tables end here.
+            columns = (sheet := open_table(table, ["path", role], ReadOptions())).top(_MOST_ROWS)
+        # The first two are in the outputs of `predict` and `audit`.
+        if {"score", "similarity", plain(options.group_by or "") or None} & set(map(plain, columns)):
+            continue
+        title, rows = _naming_column(columns, found)
+        if len(set(rows.values())) < max(2, min(len(found), len(columns.get(title, ()))) / 4):
+            findings.misreadings += _json_of_another_shape(table, found)
+            continue
+        others = {other: [cells[row] for row in rows] for other, cells in columns.items() if other != title}
+        if keys := _keys_for(sheet, title, others, found.labels[list(rows.values())].tolist(), found, role):
+            alike[str(keys)].append((sheet, keys))
+            if table is sheet:  # Tables that lie with sidecars repeat them.
+                break
+        else:
+            _report_further_columns(sheet, others, found, options, findings)
+    lines = [_unused_labels([sheet for sheet, _ in each], each[0][1], found, root) for each in alike.values()]
+    is_storage = (_STORAGE.fullmatch(name) or (role == "label" and _PATIENT.fullmatch(name)) for name in found.classes)
+    if lines and found.is_in_folders and all(is_storage):
+        folders = f"The folders {format_truncated(found.classes, 3)} in {found.images.folder}"
+        raise RecipeError(f"{folders} seem only to store the images. {lines[0]}")
     findings.misreadings += lines
     return bool(lines)
 
 
-def _tables_naming(
-    found: SampleTable, paths: Sequence[Path], options: ReadOptions, findings: Findings
-) -> Iterator[_Unused]:
-    images, role, sheets = found.images, options.kind or "label", list[Sheet]()
+def _tables_around(found: SampleTable, root: Path, findings: Findings) -> list[Path | Sheet]:
+    """Returns the sidecars and the files that were not read, from the set's own folder up to the one above `root`."""
+    images, sidecars, paths = found.images, None, list[Path]()
     with suppress(RecipeError):
-        if not found.source and sidecar_sheet(images.folder, map(images.name, spread(len(images), 5))):
-            sheets += filter(
-                None, [sidecar_sheet(images.folder, map(images.name, spread(len(images), _MOST_SIDECARS)))]
-            )
-    for path in paths:
-        try:
-            sheets.append(open_table(path, ["path", role], ReadOptions()))
-        except NotATable:
-            _report_json(found, path, findings)
-        except RecipeError:  # Most files that are no tables end here.
-            continue
-    for sheet in sheets:
-        with suppress(RecipeError):
-            columns = sheet.top(_MOST_ROWS)
-            # The first two are in the outputs of `predict` and `audit`.
-            if {"score", "similarity", plain(options.group_by or "") or None} & set(map(plain, columns)):
-                continue
-            title, rows = _naming_column(columns, found)
-            if len(set(rows.values())) < max(2, min(len(images), len(columns.get(title, ()))) / 4):
-                _report_json(found, sheet.path, findings)
-                continue
-            others = {other: [cells[row] for row in rows] for other, cells in columns.items() if other != title}
-            keys = _keys_for(sheet, title, others, found.labels[list(rows.values())].tolist(), found, role)
-            yield _Unused(sheet, others, keys)
-            if keys and sheet.path.name == "*.json":  # Tables that lie with sidecars repeat them.
-                return
+        sampled = map(images.name, spread(len(images), _MOST_SIDECARS))
+        sidecars = None if found.source else sidecar_sheet(images.folder, sampled)
+    inner = [place for place in (*reversed(images.folder.parents), images.folder) if root in place.parents]
+    for place in (root, *inner, root.parent):
+        with suppress(RecipeError, OSError):  # The folder above need not be ours to read.
+            paths += [path for path in Folder(place).tables_around() if path.stat().st_size <= _MOST_BYTES]
+    unread = [path for path in dict.fromkeys(paths) if path not in (*findings.label_files, found.source)]
+    return [*filter(None, [sidecars]), *(path for path in unread[:_MOST_FILES] if not is_unedited(path))]
 
 
 def _naming_column(columns: dict[str, list[str]], found: SampleTable) -> tuple[str, dict[int, int]]:
     """Returns the column that names most of a set's images, and for each such row the image's position."""
-    images, header = found.images, list(columns)
-    titled = [header[place] for place in match_titles(header, ["path"], tiers=2).get("path", ())]
-    titles = titled or [title for title in header if 2 * len(set(columns[title])) > len(columns[title])]
-    stems = {_stem(cell) for title in titles for cell in columns[title]}
-    own = [index for index in range(len(images) if stems else 0) if _stem(images.name(index)) in stems]
-    finder, split = FileFinder(list(map(images.name, own))), _split_of(found)
-    best = "", dict[int, int]()
+
+    def stem(path: str) -> str:
+        return path.replace("\\", "/").rpartition("/")[2].partition(".")[0].casefold()
+
+    images, split, best = found.images, SETS.get(found.images.folder.name.lower()), ("", dict[int, int]())
+    titles = titles_for("path", columns, 2) or [t for t, cells in columns.items() if 2 * len(set(cells)) > len(cells)]
+    stems = {stem(cell) for title in titles for cell in columns[title]}
+    own = [index for index, name in enumerate(images.names() if stems else ()) if stem(name) in stems]
+    finder = FileFinder(list(map(images.name, own)))
     for title in titles:
         rows = {}
         for row, cell in enumerate(columns[title]):
             # A path through the folder of another split names other images.
             parts = cell.replace("\\", "/").split("/")
             is_foreign = split and any(SETS.get(part.lower(), split) != split for part in parts[:-1])
-            if cell and not is_foreign and len(fitting := finder.find("/".join(parts))) == 1:
+            if cell and not is_foreign and (fitting := finder.find("/".join(parts))):
                 rows[row] = own[fitting[0]]
         best = max(best, (title, rows), key=lambda each: len(set(each[1].values())))
     return best
-
-
-def _split_of(found: SampleTable) -> str | None:
-    return SETS.get(found.images.folder.name.lower())
-
-
-def _stem(path: str) -> str:
-    return re.split(r"[/\\]", path)[-1].partition(".")[0].casefold()
 
 
 def _keys_for(
@@ -343,99 +270,75 @@ def _keys_for(
 ) -> dict[str, Any]:
     """Returns the keys that read a table's labels, if those group the images otherwise. New names are no news."""
 
-    def agrees(cells: Sequence[str]) -> bool:
+    def agrees(*titles: str) -> bool:
+        cells = list(zip(*(columns[each] for each in titles), strict=True))
         pairs = set(zip(cells, labels, strict=True))
         if len(pairs) == 1 < len(found.classes) and len(labels) < _MOST_SIDECARS:  # One class alone shows nothing.
-            return cells[0] == found.classes[labels[0]]
+            return cells[0] == (found.classes[labels[0]],)
         return len(pairs) == len(set(cells)) == len(set(labels))
 
-    header = list(columns)
-    known = [header[place] for place in match_titles(header, [role]).get(role, ())]
+    known = titles_for(role, columns)
     if role == "clean":
-        partners = [other for other in header if all(map(is_image_name, columns[other]))]
-        keys = {"label_column": (known or partners)[0]} if partners and not found.inputs else {}
-        return keys | {"image_column": next(t for t in (title, *partners) if t != keys["label_column"])} if keys else {}
-    if known:
-        keys = {} if agrees(columns[known[0]]) else {"label_column": known[0]}
-    elif found.source or any(map(agrees, columns.values())):
-        keys = {}
-    else:
-        keys = label_keys(columns, role)
-        if isinstance(tags := keys.get("label_column"), list) and agrees(
-            list(map(str, zip(*map(columns.get, tags), strict=True)))
-        ):
-            keys = {}
-    is_recognised = match_titles([title], ["path"]) or is_image_name(sheet.top(1)[title][0])
-    return keys | {"image_column": title} if keys and not (is_recognised and sheet.has_header) else keys
+        paths = [title, *(other for other in columns if all(map(is_image_name, columns[other])))]
+        image, clean = sorted(paths[:2], key=lambda each: bool(titles_for(role, [each]))) if paths[1:] else ("", "")
+        return {"image_column": image, "label_column": clean} if clean and not found.inputs else {}
+    if not known and (found.source or any(map(agrees, columns))):
+        return {}
+    keys: dict[str, Any] = {"label_column": known[0]} if known else label_keys(columns, role)
+    if not keys or agrees(*np.atleast_1d(keys["label_column"])):
+        return {}
+    is_recognised = sheet.has_header and (titles_for("path", [title]) or is_image_name(sheet.top(1)[title][0]))
+    return keys if is_recognised else keys | {"image_column": title}
 
 
-def _unused_labels(found: SampleTable, tables: Sequence[_Unused], root: Path) -> str:
-    sheet, _, keys = tables[0]
-    paths = [each.sheet.path for each in tables]
-    if sheet.path.name != "*.json" and not any(split_of_table(path, loosely=True) for path in paths):
-        keys = {"root": sheet.path} | keys
-    elif root not in sheet.path.parents:
+def _unused_labels(sheets: Sequence[Sheet], keys: dict[str, Any], found: SampleTable, root: Path) -> str:
+    paths = [sheet.path for sheet in sheets]
+    if paths[0].is_file() and not any(split_of_table(path, loosely=True) for path in paths):
+        keys = {"root": paths[0]} | keys
+    elif root not in paths[0].parents:
         keys = {"root": root.parent} | keys
-    taken = (
-        f"the {found.nouns} come from {found.source or 'the folders'}" if found.kind else "each image is a clean one"
-    )
-    right = f"If the folders are right, say so with {as_keys(pattern='{label}/**')}. " if found.is_in_folders else ""
+    taken = f"the {found.nouns} come from {found.source or 'the folders'}" if found.kind else "each image stands alone"
+    right = f"If the folders are right, say so with {as_keys(pattern='{label}/**')}. " * found.is_in_folders
     return (
         f"{format_truncated(paths, 3)} {'is' if len(paths) == 1 else 'are'} not used: {taken}. The columns are "
-        f"{format_truncated(sheet.header, 20)}. {right}To use the labels there, add {as_keys(**keys)}"
+        f"{format_truncated(sheets[0].header, 20)}. {right}To use the labels there, add {as_keys(**keys)}"
     )
 
 
 def _report_further_columns(
-    found: SampleTable, unused: _Unused, root: Path, options: ReadOptions, findings: Findings
+    sheet: Sheet, columns: dict[str, list[str]], found: SampleTable, options: ReadOptions, findings: Findings
 ) -> None:
     """Reports the splits and groups in a table that brings no new labels."""
-    sheet, columns, _ = unused
-    path, header = sheet.path, list(columns)
-    split = split_of_table(path, loosely=True)
-    titles = [header[place] for place in match_titles(header, ["split"]).get("split", ())]
-    splits = {SETS.get(cell.lower()) for title in titles for cell in columns[title]} or {split}
-    own = _split_of(found) or "train"
-    has_folder = any(split in sets_named(name) for name in Folder(root).folders)
-    groups = [title for title in header if is_group_title(title) and len(set(columns[title])) > 1]
-    if own == "train" and splits - {own, None} and not (has_folder and not titles):
-        lists = {
-            split_of_table(each, loosely=True): each
-            for each in reversed(Folder(path.parent).tables)
-            if each.suffix == path.suffix
-        }
-        keys: dict[str, Any] = (
-            {"root": path}
-            if titles
-            else {
-                "root" if name == "train" else f"{name}_root": lists[name]
-                for name in ("train", "val", "test")
-                if name in lists
-            }
-        )
-        try:
-            read_table(sheet, ["path", options.kind or "label"], may_guess=not sheet.has_header, report=lambda _: None)
-        except NotATable:
-            keys |= {"pattern": "**/{label}/*"} if found.kind else {}
+    path, home, titles = sheet.path, found.images.folder, titles_for("split", columns)
+    # A list that is named after a split which has a folder is about that folder.
+    near = subfolders(home.parent if home.name.lower() in SETS else path.parent)
+    with_folder = {split for name in near for split in sets_named(name)}
+    splits = {SETS.get(cell.lower()) for title in titles for cell in columns[title]}
+    splits = splits or {split_of_table(path, loosely=True)} - with_folder
+    groups = [title for title in columns if is_group_title(title) and len(set(columns[title])) > 1]
+    if SETS.get(home.name.lower(), "train") == "train" and splits - {"train", None}:
+        lists = {split_of_table(each, loosely=True): each for each in path.parent.glob(f"*{path.suffix}")}
+        roots = {"root": "train", "val_root": "val", "test_root": "test"}
+        keys: dict[str, Any] = {"root": path} if titles else {k: lists[s] for k, s in roots.items() if s in lists}
+        if found.kind and not (titles_for(found.kind, columns) or (columns and not sheet.has_header)):
+            keys["pattern"] = "**/{label}/*"
         fix = f"To keep to its split, add {as_keys(**keys)}" if "root" in keys else BY_TABLE.format("split")
         findings.misreadings.append(f"{path} is not used, so what it lists may be trained on. {fix}")
     elif groups and options.group_by is None and found.groups is None:
         findings.warnings.append(
-            f"{path} is not used, and its column {groups[0]} may hold groups that no split should part. If so, add "
-            f"{as_keys(group_by=groups[0])}. If the images are independent, set data.group_by=false."
+            f"{path} is not used, and its column {groups[0]} may hold groups that no split should part. {OR_NO_GROUPS} "
+            f"If they are groups, add {as_keys(group_by=groups[0])}"
         )
-    elif found.is_in_folders and path.suffix.lower() in (".csv", ".tsv", ".jsonl"):
-        has_labels = match_titles(header, [found.kind or ""])
+    elif found.is_in_folders and columns and path.is_file():
+        has_labels = titles_for(found.kind or "", columns)
         tail = f"For the labels in {path}, make that the root" if has_labels else f"{path} has no {found.kind} column"
         say(f"Note     The folders are the {found.nouns}. {tail}.")
 
 
-def _report_json(found: SampleTable, path: Path, findings: Findings) -> None:
-    """Reports JSON of any tool's own shape that speaks of labels and names some of the images."""
-    text = read_text(path) if path.suffix.lower() == ".json" and path.is_file() and found.is_in_folders else ""
-    if re.search(r'(?i)"(labels?|class(es)?|choices?|categor\w+|identity)"\s*:', text):
-        names = re.findall(r'[^"/=\\]+\.\w{3,4}(?=")', text[:1_000_000])
+def _json_of_another_shape(path: Path | Sheet, found: SampleTable) -> Iterator[str]:
+    """Notices a tool's own JSON that speaks of labels and names some of the images."""
+    if found.is_in_folders and isinstance(path, Path) and path.suffix.lower() == ".json":
+        text = read_text(path)
+        names = re.findall(r'[^"/=\\]+\.\w{3,4}(?=")', text[:1_000_000]) if _JSON_LABEL.search(text) else []
         if len(_naming_column({"path": names}, found)[1]) > 1:
-            findings.misreadings.append(
-                f"{path} is not used: the {found.nouns} come from the folders. {BY_TABLE.format('label')}"
-            )
+            yield f"{path} is not used: the {found.nouns} come from the folders. {BY_TABLE.format('label')}"

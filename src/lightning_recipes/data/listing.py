@@ -8,23 +8,24 @@ import re
 from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import lru_cache
-from itertools import accumulate, islice
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_recipes.base.console import say, warn
-from lightning_recipes.base.errors import RecipeError, format_truncated
-from lightning_recipes.data.decoding import is_image
+from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.workers import unchanged
+from lightning_recipes.data.findings import Findings, pass_over, refuse
 
 IMAGE_SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 IMAGE_SUFFIXES += (".ppm", ".pgm", ".heic", ".heif", ".hif", ".avif")
-_HASHED_ROWS = 256
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".parquet")
+SIDE_FOLDER = re.compile(r"(?i)annotations?|annos?|labels?|meta(data)?|lists?|splits?|csvs?|image_?sets?")
+_ANSWERS = re.compile(r"(?i)submission|solution|predictions")  # Such files hold a model's answers.
+_HASHED_ROWS, _MOST_TABLES = 256, 100
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -35,14 +36,6 @@ SETS = SPLIT_WORDS | {"query": "query", "queries": "query", "gallery": "gallery"
 """With re-identification's."""
 Labels = Callable[[], dict[str, str]]
 """Reads the labels of stored images, by their paths."""
-_UNREAD_SUFFIXES = tuple(
-    f".{suffix}"
-    for suffix in "jxl jp2 j2k dcm dicom nii nii.gz exr hdr psd svg tga ico fits npy pdf dng cr2 cr3 nef arw orf raf "  # noqa: SIM905
-    "rw2 svs mp4 mov avi mkv webm".split()
-)
-_LITTER = ("thumbs.db", "desktop.ini")
-_ANNOTATIONS = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".xmp", ".yaml", ".mat", ".md", "license", "readme")
-_MOST_SNIFFED = 10_000
 _TOKEN = re.compile(r"\{(\w+)\}|(\*\*/?|[*?]|\[[^]]+\])|(.)", re.DOTALL)
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
@@ -54,6 +47,13 @@ def split_named(word: str) -> str | None:
 def sets_named(name: str) -> list[str]:
     """Returns the sets that the words of a name stand for, as `val` does in `ilsvrc12_val_lmdb`."""
     return [SETS[word] for word in re.findall("[a-z]+", name.lower()) if word in SETS]
+
+
+def split_of_table(path: Path, loosely: bool = False) -> str | None:
+    """Returns the split that a table is named after, as `val_labels.csv` is, or loosely `Ebay_val.txt`."""
+    if loosely:
+        return named[0] if len(named := sets_named(path.stem)) == 1 else None
+    return SETS.get(re.sub(r"^labels[ _-]?|[ _-]?(labels|annotations|list|set|data)$", "", path.stem.lower()))
 
 
 def is_image_name(name: str) -> bool:
@@ -100,7 +100,7 @@ def _is_usable(entry: os.DirEntry[str]) -> bool:
         if entry.name.lower().endswith(IMAGE_SUFFIXES) and error.errno == errno.ENOENT:
             return True
         why = "a loop of links" if error.errno == errno.ELOOP else f"a link that cannot be followed: {error.strerror}"
-    note_link(entry, why)
+    pass_over(entry, why)
     return False
 
 
@@ -120,16 +120,47 @@ def image_files(
         elif entry.name.lower().endswith(suffixes):
             yield prefix + entry.name
         else:
-            note_file(entry)
+            pass_over(entry)
 
 
 def list_images(folder: Path) -> "FileList":
-    """All the images under a folder. It says which files it leaves out."""
-    with keeping_account() as account:
+    """Returns all the images under a folder, and says which files it leaves out."""
+    with (findings := Findings()).accounting(expects_annotations=False):
         files = FileList(folder, image_files(folder))
-    for line in account.report():
-        warn(line)
+    findings.raise_or_warn()
     return files
+
+
+class Folder:
+    """What lies directly in a folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        entries = visible_entries(path)
+        self.folders = [entry.name for entry in entries if entry.is_dir()]
+        self._files = [entry.name for entry in entries if not entry.is_dir()]
+        self.images = list(filter(is_image_name, self._files))
+
+    @cached_property
+    def tables(self) -> list[Path]:
+        """The files that may be tables of labels, without those that belong to one image."""
+        names = [name for name in self._files if name.lower().endswith(TABLE_SUFFIXES) and not name.startswith("~$")]
+        stems = {*self.images, *(name.rpartition(".")[0] for name in self.images)} if names else ()
+        return [self.path / name for name in names if not (name.rpartition(".")[0] in stems or _ANSWERS.search(name))]
+
+    def tables_around(self) -> list[Path]:
+        """Returns the tables here and in folders such as `annotations`."""
+        aside = [Folder(self.path / name).tables for name in self.folders if SIDE_FOLDER.fullmatch(name)]
+        return self.tables + [path for tables in aside if len(tables) <= _MOST_TABLES for path in tables]
+
+    def filled(self, subfolders: Sequence[str]) -> Iterator[str]:
+        """Yields those subfolders that hold an image at some depth. Each costs a listing, so take few."""
+        return (name for name in subfolders if any(image_files(self.path / name)))
+
+    def files(self, subfolders: Sequence[str]) -> Iterator[str]:
+        """Yields the images here and in these subfolders, in the order of `image_files`."""
+        others = set(self.folders) - set(subfolders)
+        return (name for name in image_files(self.path) if not others or name.partition("/")[0] not in others)
 
 
 class ImageList(ABC):
@@ -144,6 +175,9 @@ class ImageList(ABC):
     @abstractmethod
     def name(self, index: int) -> str:
         """What an image is called within the folder, wherever that moves."""
+
+    def names(self) -> Iterator[str]:
+        return map(self.name, range(len(self)))
 
     @abstractmethod
     def source(self, index: int) -> Path | bytes | np.ndarray:
@@ -173,19 +207,17 @@ class ImageList(ABC):
         return None
 
     def fingerprint(self, *labels: Any) -> str:
-        """A digest of the names and labels, which stays the same when the folder moves."""
+        """Digests the names and labels, so it stays the same when the folder moves. Sparse tags count as dense."""
         digest = hashlib.sha256(self.joined_names())
         for values in labels:
-            for start in range(
-                0, values.shape[0], _HASHED_ROWS
-            ):  # Tags are sparse, and are hashed as if they were not.
+            for start in range(0, values.shape[0], _HASHED_ROWS):
                 rows = values[start : start + _HASHED_ROWS]
                 digest.update((rows if isinstance(rows, np.ndarray) else rows.toarray()).astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 
     def joined_names(self) -> bytes:
         """All the names, each followed by a zero byte."""
-        return _joined(map(self.name, range(len(self))))
+        return _joined(self.names())
 
 
 def _joined(names: Iterable[str]) -> bytes:
@@ -267,19 +299,10 @@ class FileList(ImageList, Sequence[Path]):
     object writes to its reference count.
     """
 
-    def __init__(self, folder: Path, names: Iterable[str]) -> None:
-        self.folder = folder
-        self._keep(_joined(names))
-
-    @staticmethod
-    def of_text(folder: Path, text: bytes) -> "FileList":
-        """From what `joined_names` gives."""
-        files = FileList(folder, ())
-        files._keep(text)
-        return files
-
-    def _keep(self, text: bytes) -> None:
-        self._text, self._ends = text, np.flatnonzero(np.frombuffer(text, np.uint8) == 0)
+    def __init__(self, folder: Path, names: Iterable[str] | bytes) -> None:
+        """Takes the names, or what `joined_names` gives."""
+        self.folder, self._text = folder, names if isinstance(names, bytes) else _joined(names)
+        self._ends = np.flatnonzero(np.frombuffer(self._text, np.uint8) == 0)
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -309,56 +332,29 @@ class FileList(ImageList, Sequence[Path]):
         return self._text
 
 
+@dataclass(frozen=True)
 class StoredImage:
     """An image inside a shard, where its file's path would stand. `read_image` takes it."""
 
-    def __init__(self, path: Path, images: ImageList, index: int) -> None:
-        self.path, self._images, self._index = path, images, index
+    path: Path
+    source: Callable[[], Path | bytes | np.ndarray] = field(compare=False, repr=False)
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     __str__ = __fspath__
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, StoredImage) and self.path == other.path
-
-    def __hash__(self) -> int:
-        return hash(self.path)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker is sent the one image, and not the index of them all."""
-        return StoredImage, (self.path, _Fetched(self._images, self._index), 0)
-
-    def source(self) -> Path | bytes | np.ndarray:
-        return self._images.source(self._index)
+        """Sends a worker the one image, or why it cannot be read, and not the index of them all."""
+        try:
+            return StoredImage, (self.path, partial(unchanged, self.source()))
+        except RecipeError as error:
+            return StoredImage, (self.path, partial(refuse, str(error)))
 
     def stat(self) -> os.stat_result:
-        """That of the file that holds it."""
+        """Returns the status of the file that holds it."""
         places = (place for parent in self.path.parents for place in (parent / "data.mdb", parent))
         return next(filter(os.path.isfile, places), self.path).stat()
-
-
-class _Fetched(ImageList):
-    """One image of another list, or why it cannot be read."""
-
-    def __init__(self, images: ImageList, index: int) -> None:
-        self.folder, self._name = images.folder, images.name(index)
-        try:
-            self._source: Path | bytes | np.ndarray | RecipeError = images.source(index)
-        except RecipeError as error:
-            self._source = error
-
-    def __len__(self) -> int:
-        return 1
-
-    def name(self, index: int) -> str:
-        return self._name
-
-    def source(self, index: int) -> Path | bytes | np.ndarray:
-        if isinstance(self._source, RecipeError):
-            raise self._source
-        return self._source
 
 
 class StoredFiles(FileList):
@@ -371,10 +367,10 @@ class StoredFiles(FileList):
     def identities(self) -> list[str]:
         """The identity that is stored with each image, or "". The first call may index the shards again."""
         known = self._labels()
-        return [known.get(f"{self.folder}/{self.name(index)}", "") for index in range(len(self))]
+        return [known.get(f"{self.folder}/{name}", "") for name in self.names()]
 
     def __getitem__(self, index: Any) -> Any:
-        return StoredImage(self.folder / self.name(index), self._images, range(len(self))[index])
+        return StoredImage(self.folder / self.name(index), partial(self.source, range(len(self))[index]))
 
     def source(self, index: int) -> Any:
         return self._images.source(index)
@@ -382,59 +378,6 @@ class StoredFiles(FileList):
     def subset(self, indices: Iterable[int]) -> "StoredFiles":
         kept = list(indices)
         return StoredFiles(self.folder, map(self.name, kept), self._images.subset(kept), self._labels)
-
-
-@dataclass
-class LeftOut:
-    files: dict[str, None] = field(default_factory=dict)
-    """Those that lie among images and are not named as images, in order."""
-    links: dict[str, str] = field(default_factory=dict)
-    """Links and special files, each with why it is not followed."""
-
-    def report(self, expects_annotations: bool = False) -> list[str]:
-        """Say in notes what is harmless, and return a line for each kind of file that may be a lost image."""
-        files = [path for path in self.files if not (expects_annotations and path.lower().endswith(_ANNOTATIONS))]
-        unread = [path for path in files if path.lower().endswith(_UNREAD_SUFFIXES)]
-        others = [path for path in files if not path.lower().endswith(_UNREAD_SUFFIXES)]
-        unknown = (path for path in others if not path.lower().endswith(_ANNOTATIONS))
-        misnamed = dict.fromkeys(filter(is_image, islice(unknown, _MOST_SNIFFED)))
-        if others := [path for path in others if path not in misnamed]:
-            say(f"Note     Left out {len(others):,} file(s) that are not images: {format_truncated(others, 3)}.")
-        if self.links:
-            say(f"Note     Left out {format_truncated([f'{path} ({why})' for path, why in self.links.items()], 3)}.")
-        kinds = (
-            (unread, "in a format that is not read", "Convert them to JPEG or PNG."),
-            (list(misnamed), "that are images without an image's extension", "Add .jpg or .png to their names."),
-        )
-        return [
-            f"{len(paths):,} file(s) {what} are left out: {format_truncated(paths, 3)}. {fix}"
-            for paths, what, fix in kinds
-            if paths
-        ]
-
-
-_account: ContextVar[LeftOut | None] = ContextVar("left_out", default=None)
-
-
-@contextmanager
-def keeping_account() -> Iterator[LeftOut]:
-    """Collect what any listing inside the block passes over. A folder that is listed twice counts once."""
-    account = LeftOut()
-    token = _account.set(account)
-    try:
-        yield account
-    finally:
-        _account.reset(token)
-
-
-def note_file(entry: os.DirEntry[str]) -> None:
-    if (account := _account.get()) and entry.name.lower() not in _LITTER:
-        account.files[entry.path] = None
-
-
-def note_link(entry: os.DirEntry[str], why: str) -> None:
-    if account := _account.get():
-        account.links[entry.path] = why
 
 
 @lru_cache

@@ -84,29 +84,28 @@ class SampleTable:
     stated: Sequence[str] = ()
     """The names of label 0, 1 and so on, where the data lists them. Some may not occur."""
     queries: "SampleTable | None" = None
-    """The queries of a set that is a gallery. Without them, each image queries the others."""
+    """The queries of a set that is a gallery. Without them or `gallery`, each image queries the others."""
+    gallery: "SampleTable | None" = None
+    """The images of other sets that this set's images query."""
 
     @classmethod
     def unlabelled(cls, images: ImageList, **columns: Any) -> "SampleTable":
         return cls(images, [""], np.zeros(len(images), np.int32), kind=None, **columns)
 
     @classmethod
-    def concat(cls, sets: Mapping[str, "SampleTable"]) -> "SampleTable":
-        """Stacks several sets, and notes in `splits` which each row came from."""
-        parts = list(sets.values())
+    def concat(cls, parts: Sequence["SampleTable"]) -> "SampleTable":
+        """Stacks several sets."""
         positions = {name: at for at, name in enumerate(dict.fromkeys(n for part in parts for n in part.classes))}
-
-        def stacked(columns: Sequence[Any]) -> Any:
-            return None if any(column is None for column in columns) else np.concatenate(columns)
-
+        cameras = [part.cameras for part in parts if part.cameras is not None]
+        if len(parts) == 1:
+            return parts[0]
         return replace(
             parts[0],
             images=_joined([part.images for part in parts]),
             classes=list(positions),
             labels=np.concatenate([part.positions_in(positions) for part in parts]),
-            cameras=stacked([part.cameras for part in parts]),
-            groups=stacked([part.group_names() for part in parts]) if parts[0].groups is not None else None,
-            splits=np.repeat(np.array(list(sets), object), list(map(len, parts))),
+            cameras=np.concatenate(cameras) if len(cameras) == len(parts) else None,
+            groups=None if parts[0].groups is None else np.concatenate([part.group_names() for part in parts]),
             inputs=_joined([part.inputs for part in parts]) if all(part.inputs for part in parts) else None,
             others={},
         )
@@ -154,8 +153,8 @@ class SampleTable:
 
     def column(self, name: str) -> np.ndarray | None:
         """Returns a further column of the label file or the shards as text, or None if there is none such."""
-        own = (column for title, column in self.others.items() if plain(title) == plain(name))
-        return self.images.column(name) if (column := next(own, None)) is None else column
+        own = [column for title, column in self.others.items() if plain(title) == plain(name)]
+        return own[0] if own else self.images.column(name)
 
     def paths(self) -> np.ndarray:
         return np.array([self.images.path(index) for index in range(len(self))], object)
@@ -170,9 +169,8 @@ class SampleTable:
         return np.array(self.classes, object)[self.labels]
 
     def as_cells(self, labels: Iterable[str]) -> list[str]:
-        """Returns labels as a file must hold them. In one with no bar, spaces and commas would part the tags."""
-        needs_bar = self.multi_label and any(set(tag) & set(" ,") for tag in self.in_order())
-        return [name + JOINER * bool(needs_bar and name and JOINER not in name) for name in labels]
+        """Returns labels as a file must hold them."""
+        return [as_cell(parted(name)) if self.multi_label else name for name in labels]
 
     def in_order(self) -> list[str]:
         """Returns the classes or tags that occur, in the order of a new network's outputs."""
@@ -247,8 +245,8 @@ def camera_number(name: object) -> int:
 
 
 def _joined(parts: Sequence[Any]) -> Any:
-    if len(parts) == 1 or any(type(part) is not FileList for part in parts):
-        return parts[0] if len(parts) == 1 else Joined(parts)
+    if any(type(part) is not FileList for part in parts):
+        return Joined(parts)
     folder = Path(os.path.commonpath([part.folder for part in parts]))
     paths = (part.path(index) for part in parts for index in range(len(part)))
     return FileList(folder, (path.removeprefix(f"{folder}/") for path in paths))
@@ -257,6 +255,11 @@ def _joined(parts: Sequence[Any]) -> Any:
 def joined(tags: Iterable[str]) -> str:
     """An image's tags as one name, which is empty if it has none."""
     return JOINER.join(sorted(set(tags)))
+
+
+def as_cell(tags: Sequence[str]) -> str:
+    """Returns tags as one cell. A bar at the end keeps a single tag from being cut at its spaces or commas."""
+    return JOINER.join(tags) + JOINER * bool(len(tags) == 1 and re.search("[ ,]", tags[0]))
 
 
 def parted(name: str) -> list[str]:

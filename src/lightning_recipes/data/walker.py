@@ -1,13 +1,16 @@
-"""The one walk through a data set, for every task: to its inner folder, its splits and the source of its labels."""
+"""The one walk through a data set, for every task: to its inner folder, its splits and the source of its labels.
 
-import os
+To add a layout, write a function that returns `Sets`, and call it from `published` in the task's `layouts/walker.py`.
+A kind of table file goes in `labels/tables.py`, and a kind of shard in `formats/`.
+"""
+
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,22 +18,38 @@ import numpy as np
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, format_truncated, nearest
-from lightning_recipes.data.checks import SIDE_FOLDER, Folder, split_of_table
+from lightning_recipes.data.checks import report_unused_tables
 from lightning_recipes.data.findings import Findings, as_keys
 from lightning_recipes.data.formats.datasets import Datasets
 from lightning_recipes.data.formats.finding import find_stored, stored_behind, within_shard
-from lightning_recipes.data.labels.columns import LabelFile, is_sure, key_of, read_table
 from lightning_recipes.data.labels.rows import LabelFiles, RowMatcher, TableFiller
-from lightning_recipes.data.labels.sheets import (
-    TABLE_SUFFIXES,
-    NotATable,
+from lightning_recipes.data.labels.tables import (
+    LabelFile,
+    NoColumn,
     Sheet,
     column_sheet,
     frame_sheet,
     is_frame,
+    key_of,
+    read_table,
     sidecar_sheet,
+    titles_for,
 )
-from lightning_recipes.data.listing import SETS, FileList, compile_pattern, image_files, leaves_out, sets_named, spread
+from lightning_recipes.data.listing import (
+    SETS,
+    SIDE_FOLDER,
+    TABLE_SUFFIXES,
+    FileList,
+    Folder,
+    ImageList,
+    compile_pattern,
+    image_files,
+    leaves_out,
+    sets_named,
+    split_of_table,
+    spread,
+    subfolders,
+)
 from lightning_recipes.data.table import Kind, ReadOptions, SampleTable, Sets, camera_number, parted, plain
 
 _MOST_WRAPPERS = 4
@@ -55,11 +74,11 @@ class Walker(ABC):
         self._fields = set(compile_pattern(self.options.pattern or "").groupindex)
         if "label" in self._fields:
             self.options = replace(self.options, kind=None)
+        self.is_left_out = leaves_out(self.options.leave_out)
         self._failures: list[tuple[str | None, RecipeError]] = []
         """By split, why each table that was tried gave no labels."""
         self._roles_read: set[str] = set()
         """The roles whose column a key named, and a table had."""
-        self.is_left_out = leaves_out(self.options.leave_out)
 
     # What a task supplies
 
@@ -95,10 +114,6 @@ class Walker(ABC):
         """Adds the label files, or mends the labels, that only the task knows of."""
         return files
 
-    def from_label_files(self, table: SampleTable, files: LabelFiles) -> SampleTable:
-        """Adds what only the task can tell from a table's label files."""
-        return table
-
     def finish(self, table: SampleTable) -> SampleTable:
         """Puts a table, from whichever layout, in the form that the task takes."""
         return table
@@ -110,18 +125,18 @@ class Walker(ABC):
         options = self.options
         if not isinstance(root, Path) and all(map(is_frame, root.values())):
             files = {None if len(root) == 1 else split: frame_sheet(frame) for split, frame in root.items()}
-            sets = self._from_files(Path.cwd(), {split: self.read_labels(sheet) for split, sheet in files.items()})
+            sets = self._from_files(Path.cwd(), {split: self.read_labels(sheet) for split, sheet in files.items()}, {})
         elif not (sets := self.from_stored(root)):
             assert isinstance(root, Path)
             sets = self._from_file(root) if root.is_file() else self.from_folder(root)
         roles = {role for role in ("split", "camera") if getattr(options, key_of(role))} - self._roles_read
         if options.pattern or roles:
-            sets = self._by_paths_and_columns([(split, read()) for split, read in sets.items()], root, roles)
+            sets = self._by_paths_and_columns(sets, root, roles)
         for role in ("path", self.kind, "split", "camera") if self.key in ("data.root", "input") else ():
             if getattr(options, key_of(role)) and role not in self._roles_read:
                 cause = next((str(error) for _, error in self._failures), "No table there has such a column.")
                 self.findings.warnings.append(f"data.{key_of(role)} has no effect on {root}. {cause}")
-        return {split: cache(partial(self._finished, split, read)) for split, read in sets.items()}
+        return {split: cache(partial(self._finished, root, split, read)) for split, read in sets.items()}
 
     def from_folder(self, root: Path) -> Sets:
         # An archive unpacks into a folder of its own, which is no class and no identity.
@@ -136,50 +151,45 @@ class Walker(ABC):
                 break
         else:
             top = chain[-1] if self.kind == "identity" else chain[0]
-        others = sorted(set(top.folders) - {folder.path.relative_to(top.path).parts[0] for folder in folders.values()})
-
-        def is_labelled(split: str | None) -> bool:
-            folder = folders.get(split or "train")
-            return self.labels_itself(folder, folder.folders) if folder else self.labels_itself(top, others)
-
+        is_labelled = partial(self._is_labelled, top, folders)
         if self.options.kind not in (None, "clean") and not (files or is_labelled("train") or is_labelled("val")):
-            if file := self._last_resort(top) or (top is not chain[0] and self._last_resort(top := chain[0])):
-                files[None] = file
-            top = chain[-1] if self.kind == "identity" and not (files or folders) else top
+            for outer in dict.fromkeys([top, chain[0]]):
+                if file := self._last_resort(outer):
+                    top, files[None] = outer, file
+                    break
         complete = self.completed(files, top, folders) if self.options.kind else {}
         for split, error in self._failures:
             # A list beside a labelled training set is reported as unused, and an unlabelled test set is left alone.
             is_needed = split in (None, "train") or (split != "test" and (split in folders or not is_labelled("train")))
             if is_needed and not (complete.keys() & {split, None} or (not split and complete) or is_labelled(split)):
                 raise error
-        return self._assemble(top, folders, others, complete)
+        return self._assemble(top, folders, complete)
+
+    def _is_labelled(self, top: Folder, folders: Mapping[str, Folder], split: str | None) -> bool:
+        """Whether a split's folder, or else what lies outside those of the splits, has labels without a table."""
+        folder = folders.get(split or "train")
+        return self.labels_itself(folder or top, folder.folders if folder else _outside(top, folders))
 
     def split_folders(self, top: Folder) -> dict[str, Folder]:
         """Returns the folders that are named after splits."""
-        folders: dict[str, Folder] = {}
-        if "split" in self._fields and (not self.options.kind or self.kind == "clean"):
-            return folders
-        splits, named = splits_among(top.folders, self.splits), {}
+        if "split" in self._fields and self.options.kind in (None, "clean"):
+            return {}
+        splits, named, folders = splits_among(top.folders, self.splits), dict[str, Folder](), dict[str, Folder]()
         for name in splits:
             folder = named[name] = Folder(top.path / name)
             if folder.folders == [name] and not (folder.images or folder.tables) and self.kind != "clean":
                 named[name] = Folder(folder.path / name)  # An archive of one split unpacks as `train/train`.
         others = [name for name in top.folders if name not in named]
-        for name, split in splits.items():
-            if (
-                self.is_split(top, split, named.values(), others)
-                and folders.setdefault(split, named[name]) is not named[name]
-            ):
+        for name in (name for name in splits if self.is_split(top, splits[name], named.values(), others)):
+            if (first := folders.setdefault(splits[name], named[name])) is not named[name]:
                 pattern = "{split}/**" if self.kind == "clean" else "{split}/{label}/**"
-                raise RecipeError(
-                    f"{top.path} has two {split} folders, {folders[split].path.name} and {name}. To read them as one "
-                    f"set, add {as_keys(pattern=pattern)}"
-                )
+                both = f"{top.path} has two {splits[name]} folders, {first.path.name} and {name}."
+                raise RecipeError(f"{both} To read them as one set, add {as_keys(pattern=pattern)}")
         return folders
 
-    def _assemble(self, top: Folder, folders: Mapping[str, Folder], others: list[str], files: LabelFiles) -> Sets:
+    def _assemble(self, top: Folder, folders: Mapping[str, Folder], files: LabelFiles) -> Sets:
         """Joins the sets that label files give with those of the remaining folders."""
-        read = self.read_folder if self.options.kind else _unlabelled
+        read, others = self.read_folder if self.options.kind else unlabelled, _outside(top, folders)
         sets = self._from_files(top.path, files, folders) if files else {}
         train = folders["train"].folders if "train" in folders else others
         for split, folder in folders.items():
@@ -202,57 +212,53 @@ class Walker(ABC):
 
     def label_files(self, top: Folder, folders: Mapping[str, Folder]) -> dict[str | None, LabelFile]:
         """Returns the tables that have the columns which the keys name, or else those that lead by their names."""
-        if not self.options.kind:
-            return {}
+
+        def by_keys(split: str | None, folder: Folder | None) -> LabelFile | None:
+            named = [path for path in top.tables_around() if split_of_table(path, loosely=True) == split]
+            sidecars = None if split else sidecar_sheet(top.path, image_files(top.path))
+            return self._choose([sidecars], split) or self._choose(named + (folder.tables if folder else []), split)
+
+        def by_names(split: str | None, folder: Folder | None) -> LabelFile | None:
+            return self._choose(self.leading_tables(top, folder, split), split, is_keyed=False)
+
         files: dict[str | None, LabelFile] = {}
-        is_keyed = bool(self.options.label_column or self.options.image_column)
-        for by_keys in (True, False) if is_keyed else (False,):
-            for split in (*self.splits, None):
-                folder, train = folders.get(split or ""), folders.get("train")
-                if (
-                    split is None
-                    and files
-                    and ("train" in files or self.labels_itself(train or top, _classes(train, top)))
-                ):
-                    break
-                if not by_keys:
-                    file = self._choose(self.leading_tables(top, folder, split), split, is_keyed=False)
-                elif not (file := None if split else self._choose(_sidecars(top), split)):
-                    named = [path for path in top.tables_around() if split_of_table(path, loosely=True) == split]
-                    file = self._choose(named + (folder.tables if folder else []), split)
-                files |= {split: file} if file else {}
-            if files:
+        is_keyed = self.options.label_column or self.options.image_column
+        for choose in ((by_keys, by_names) if is_keyed else (by_names,)) if self.options.kind else ():
+            files = {split: file for split in self.splits if (file := choose(split, folders.get(split)))}
+            is_complete = files and ("train" in files or self._is_labelled(top, folders, "train"))
+            if files := files | ({} if is_complete or not (file := choose(None, None)) else {None: file}):
                 break
         return files
 
     def _last_resort(self, top: Folder) -> LabelFile | None:
         """Finds labels for images whose folders give none: any table with them, or one named after their folder."""
-        name, tables = top.path.name, top.tables_with_labels()
+        name, tables = top.path.name, [path for path in top.tables if path.stem.lower() != "test"]
         sheets = [path for path in tables if path.suffix.lower() in (".csv", ".tsv", ".jsonl")]
         named = [path for path in tables if path.stem.lower() == f"{name.lower()}_annotations"]
         beside = [path for suffix in TABLE_SUFFIXES[:4] if (path := top.path.parent / f"{name}{suffix}").is_file()]
-        if file := self._choose(named or sheets or beside, None, is_keyed=False):
-            return file
-        count = len(self._failures)
+        choose = partial(self._choose, split=None, is_keyed=False)
+        file, count = choose(named or sheets or beside), len(self._failures)
         rest = [path for path in tables if path.suffix.lower() in (".json", ".parquet")]
-        file = self._choose(_sidecars(top), None, is_keyed=False) or self._choose(rest, None, is_keyed=False)
+        file = file or choose([sidecar_sheet(top.path, image_files(top.path))]) or choose(rest)
         del self._failures[count:]  # Such files are mostly about something else.
         return file
 
-    def _choose(self, tables: Iterable[Path | Sheet], split: str | None, is_keyed: bool = True) -> LabelFile | None:
+    def _choose(
+        self, tables: Iterable[Path | Sheet | None], split: str | None, is_keyed: bool = True
+    ) -> LabelFile | None:
         """Returns the one of these that holds labels."""
         files = []
-        for table in tables:
+        for table in filter(None, tables):
             try:
                 files.append(self.read_labels(table, is_keyed))
             except RecipeError as error:
                 is_named = isinstance(table, Path) and (split or table.stem.lower() == "labels")
-                if is_named and not is_keyed and not isinstance(error, NotATable):
+                if is_named and not is_keyed and not isinstance(error, NoColumn):
                     raise
                 self._failures.append((split, error))
         files = [file for file in files if split != "test" or any(file.columns.get(self.kind, "unlabelled"))]
         if len(files) > 1:
-            fix = f"Name one, as in {as_keys(**{self.key.removeprefix('data.'): files[0].path})}"
+            fix = f"Name one file, as in {as_keys(**{self.key.removeprefix('data.'): files[0].path})}"
             raise RecipeError(f"{format_truncated([file.path for file in files])} could each be the label file. {fix}")
         return files[0] if files else None
 
@@ -261,26 +267,18 @@ class Walker(ABC):
         path, kind, problems = table if isinstance(table, Path) else table.path, options.kind, list[str]()
         required = ["path", kind] if kind and (kind != "clean" or options.label_column) else ["path"]
         optional = ["clean"] * (kind == "clean") + ["camera"] * (self.kind == "identity") + ["split"]
-        file = read_table(
-            table,
-            required,
-            [role for role in optional if role not in required],
-            options,
-            order=order,
-            may_be_empty=required[1:],
-            # Such tables often hold captions or sizes beside the paths, and no labels.
-            may_guess="json" not in path.suffix
-            and (kind == "identity" or path.stem.lower() not in ("metadata", "test")),
-            report=problems.append,
-        )
+        # Such tables often hold captions or sizes beside the paths, and no labels.
+        is_vague = "json" in path.suffix or (kind != "identity" and path.stem.lower() in ("metadata", "test"))
+        roles = required, [role for role in optional if role not in required]
+        file = read_table(table, *roles, options, order, required[1:], not (kind and is_vague), problems.append)
         self.findings.errors += problems
         self.findings.label_files.add(path)
         self._roles_read |= {"path", self.kind} if is_keyed else set()
         for role in ("split", "camera"):
             if plain(file.titles.get(role, "")) == plain(getattr(options, key_of(role)) or "?"):
                 self._roles_read.add(role)
-        cells = file.columns.get("split", ())
-        if cells and not is_sure("split", file.titles["split"]) and not any(cell.lower() in SETS for cell in cells):
+        cells, is_sure = file.columns.get("split", ()), titles_for("split", file.titles.values(), 1)
+        if cells and not (is_sure or "split" in self._roles_read or any(cell.lower() in SETS for cell in cells)):
             del file.columns["split"]  # A column such as `dataset` may mean anything.
         if not any(file.columns.get("camera", "none")):
             del file.columns["camera"]
@@ -294,28 +292,24 @@ class Walker(ABC):
     def _from_file(self, root: Path) -> Sets:
         if not (file := self._choose([root], None) or self._choose([root], None, is_keyed=False)):
             raise self._failures[0][1]
-        is_aside = SIDE_FOLDER.fullmatch(root.parent.name) and not any(image_files(root.parent))
-        is_aside = is_aside and not (root.parent / file.columns["path"][0]).is_file()
+        first, own_images = file.columns["path"][0], filterfalse(self.is_left_out, image_files(root.parent))
+        is_aside = SIDE_FOLDER.fullmatch(root.parent.name) and not (any(own_images) or (root.parent / first).is_file())
         top = Folder(root.parents[bool(is_aside)])
         # Other files may name the rest of the folder's images.
         is_whole = not any(getattr(self.config, f"{split}_root", None) for split in ("val", "test"))
-        homes = {} if os.path.isabs(file.columns["path"][0]) and "split" in file.columns else self.split_folders(top)  # noqa: PTH117
+        homes = {} if Path(first).is_absolute() and "split" in file.columns else self.split_folders(top)
         return self._from_files(top.path, {None: file}, homes, is_whole)
 
-    def _from_files(
-        self, top: Path, files: LabelFiles, folders: Mapping[str, Folder] | None = None, is_whole: bool = True
-    ) -> Sets:
-        folders = folders or {}
+    def _from_files(self, top: Path, files: LabelFiles, folders: Mapping[str, Folder], is_whole: bool = True) -> Sets:
+        def read_alone(split: str) -> SampleTable:
+            return self._fill(folders[split].path, {split: files[split]}, {})[split]
+
         # Re-identification names its images from the label file's folder, and classification from the split's.
-        if all(
-            split in folders and "split" not in file.columns and (self.kind == "label" or file.path.parent != top)
-            for split, file in files.items()
-        ):
-            fill = self._fill
-            return {s: lambda s=s: fill(folders[s].path, {s: files[s]}, {})[s] for s in files if s}  # type: ignore[misc]
+        own = [split for split, file in files.items() if split in folders and "split" not in file.columns]
+        if len(own) == len(files) and all(self.kind == "label" or file.path.parent != top for file in files.values()):
+            return {split: partial(read_alone, split) for split in own if split}
         homes = {folder.path.relative_to(top).parts[0]: split for split, folder in folders.items()}
-        tables = self._fill(top, files, homes, is_whole)
-        return {split: partial(tables.__getitem__, split) for split in tables}
+        return _ready(self._fill(top, files, homes, is_whole))
 
     def _fill(
         self, folder: Path, files: LabelFiles, homes: Mapping[str, str], is_whole: bool = True
@@ -323,10 +317,10 @@ class Walker(ABC):
         findings, first = self.findings, next(iter(files.values()))
         written, names = first.columns["path"][0], None
         if stored := None if self.kind == "clean" else stored_behind(files.values(), self.options, self.own_format):
-            folder, names = stored.folder, [stored.name(index) for index in range(len(stored))]
+            folder, names = stored.folder, list(stored.names())
         matcher = RowMatcher(folder, findings.missing.append, findings.errors.append, names, self.kind == "label")
         # Absolute paths, and those of a DataFrame, are all that is wanted of a folder that may hold anything.
-        is_listed = not (os.path.isabs(written) or first.path.name == "DataFrame") and bool(matcher.finder.names)  # noqa: PTH117
+        is_listed = not (Path(written).is_absolute() or first.path.name == "DataFrame") and bool(matcher.finder.names)
         filler = TableFiller(matcher, homes, self.splits, self.options, findings)
         if not (tables := filler.fill(files)):
             cause = findings.errors[0] if findings.errors else f"The first is {written}."
@@ -334,18 +328,20 @@ class Walker(ABC):
         if is_listed and is_whole:
             self.note_unlabelled(folder, filler.unnamed())
         for split, table in tables.items() if stored else ():
-            rows = (matcher.finder.exact[table.images.name(index)] for index in range(len(table)))
+            rows = map(matcher.finder.exact.__getitem__, table.images.names())
             tables[split] = replace(table, images=stored.subset(rows))  # type: ignore[union-attr]
-        return {split: self.from_label_files(table, files) for split, table in tables.items()}
+        return tables
 
     def note_unlabelled(self, folder: Path, names: Iterable[str]) -> None:
-        wanted = (name for name in names if not self.is_left_out(name))
+        wanted = filterfalse(self.is_left_out, names)
         self.findings.notes += [f"{folder / name} has no label, and is left out." for name in wanted]
 
     def from_stored(self, root: Path | Datasets) -> Sets:
         tags = self.options.label_column if isinstance(self.options.label_column, list) else None
         options = replace(self.options, kind=None, label_column=None) if tags else self.options
-        sets = {} if self.kind == "clean" else find_stored(root, options, self.findings.warnings.append)
+        # Shards of a split that is none of ours are no problem once the user has said what to score.
+        report = say if getattr(self.config, "test_root", None) else self.findings.warnings.append
+        sets = {} if self.kind == "clean" else find_stored(root, options, report)
         self._roles_read |= {"path", self.kind} if sets else set()
 
         def with_tags(read: Any) -> SampleTable:
@@ -356,28 +352,22 @@ class Walker(ABC):
             table = table.take(np.array(file.lines) - 1)
             return table.with_labels(file.columns["label"], kind="label", source=f"the columns of {file.path}")
 
-        return {
-            split: partial(with_tags, read) if tags else read for split, read in sets.items() if split in self.splits
-        }
+        return {name: partial(with_tags, read) if tags else read for name, read in sets.items() if name in self.splits}
 
     # The keys that read paths and further columns
 
-    def _by_paths_and_columns(
-        self, sets: Sequence[tuple[str, SampleTable]], root: Path | Datasets, roles: Iterable[str]
-    ) -> Sets:
+    def _by_paths_and_columns(self, sets: Sets, root: Path | Datasets, roles: Iterable[str]) -> Sets:
         """Fills in what `data.pattern` reads from the paths, and the splits and cameras of shards."""
-        parts: dict[str, dict[str, SampleTable]] = defaultdict(dict)
-        for split, table in sets:
-            values = self._matched(table, root) if self.options.pattern else {"": np.ones(len(table), bool)}
+        parts, example = defaultdict(list), "any"
+        for split, table in ((split, read()) for split, read in sets.items()):
+            keep, values = self._matched(table.images, root)
             for role in roles:
                 if (column := table.column(getattr(self.options, key_of(role)))) is not None:
                     values[role] = column
                     self._roles_read.add(role)
-            if not (keep := values.pop("")).all():
-                say(
-                    f"Note     data.pattern leaves out {(~keep).sum():,} of the {len(keep):,} images in "
-                    f"{table.images.folder}, such as {table.images.name(int(keep.argmin()))}."
-                )
+            if not keep.all():
+                count, example = f"{(~keep).sum():,} of the {len(keep):,} images", table.images.name(int(keep.argmin()))
+                say(f"Note     data.pattern leaves out {count} in {table.images.folder}, such as {example}.")
             if "label" in values:
                 table = table.with_labels(values["label"], kind=self.kind, source="data.pattern", numbered=False)
             if "camera" in values:
@@ -385,55 +375,49 @@ class Walker(ABC):
             table, words = replace(table, groups=values.get("group")), values.get("split", np.full(len(keep), split))
             for word in dict.fromkeys(words[keep]):
                 if len(named := sets_named(word)) == 1 and named[0] in self.splits:
-                    parts[named[0]][f"{split} {word}"] = table.subset(keep & (words == word))
+                    parts[named[0]].append(table.subset(keep & (words == word)))
                 else:
-                    self.findings.notes.append(
-                        f"The split {word} is none of {format_truncated(self.splits)}, and is left out."
-                    )
+                    self.findings.notes.append(f"The split {word} is none of {', '.join(self.splits)}, so is left out.")
         if not parts:
-            example = sets[0][1].images.name(0) if sets else "any"
-            raise RecipeError(
-                f"data.pattern={self.options.pattern} gives no image of {root} a place, such as {example}."
-            )
-        tables = {
-            split: replace(SampleTable.concat(each), splits=None) if len(each) > 1 else next(iter(each.values()))
-            for split, each in parts.items()
-        }
-        return {split: partial(tables.__getitem__, split) for split in tables}
+            raise RecipeError(f"data.pattern={self.options.pattern} fits no image of {root}, such as {example}.")
+        return _ready({split: SampleTable.concat(each) for split, each in parts.items()})
 
-    def _matched(self, table: SampleTable, root: Path | Datasets) -> dict[str, np.ndarray]:
-        """Returns each field's values, and under "" which images match, from the set's folder or one above."""
-        pattern, images = compile_pattern(self.options.pattern or ""), table.images
-        names = [images.name(index) for index in range(len(images))]
-        names = names if type(images) is FileList else list(map(within_shard, names))
-        above = (
-            images.folder.relative_to(root).parts if isinstance(root, Path) and root in images.folder.parents else ()
-        )
+    def _matched(self, images: ImageList, root: Path | Datasets) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Returns which images fit the pattern, from the set's folder or one above it, and each field's values."""
+        pattern = compile_pattern(self.options.pattern or "**")
+        names = list(images.names() if type(images) is FileList else map(within_shard, images.names()))
+        is_inside = isinstance(root, Path) and root in images.folder.parents
+        above = images.folder.relative_to(str(root)).parts if is_inside else ()
         starts = ["".join(f"{part}/" for part in above[cut:]) for cut in range(len(above), -1, -1)]
         start = max(starts, key=lambda s: sum(bool(pattern.fullmatch(s + names[at])) for at in spread(len(names), 200)))
         matches = [pattern.fullmatch(start + name) for name in names]
         values = {name: np.array([match[name] if match else "" for match in matches], object) for name in self._fields}
-        return values | {"": np.array(list(map(bool, matches)))}
+        return np.array(list(map(bool, matches))), values
 
-    def _finished(self, split: str, read: Any) -> SampleTable:
+    def _finished(self, root: Path | Datasets, split: str, read: Callable[[], SampleTable]) -> SampleTable:
+        try:
+            return self.leave_out(self.finish(read()), split)
+        except RecipeError:
+            # The labels that were not found may be in a table that was never tried.
+            if split == "train" and isinstance(root, Path) and root.is_dir() and not self.findings.label_files:
+                images = SampleTable.unlabelled(FileList(root, image_files(root)))
+                report_unused_tables(images, root, self.options, self.findings)
+            raise
+
+    def leave_out(self, table: SampleTable, split: str) -> SampleTable:
         """Applies `data.leave_out`. An entry is a label, or else a glob for files and folders."""
-        table = self.finish(read())
-        entries = [*self.options.leave_out, *["-1"] * (self.options.minus_one == "leave_out")]
-        if not entries:
+        if not (entries := [*self.options.leave_out, *["-1"] * (self.options.minus_one == "leave_out")]):
             return table
         own = [parted(name) if table.multi_label else [name] for name in table.classes]
-        labels = {label for each in own for label in each}
+        labels, folder = {label for each in own for label in each}, table.images.folder
         keep = np.array([set(each).isdisjoint(entries) for each in own])[table.labels]
         for entry in (entry for entry in self.options.leave_out if entry not in labels):
-            is_left_out, images = leaves_out([entry]), table.images
-            matches = np.fromiter((is_left_out(images.name(index)) for index in range(len(images))), bool)
-            keep &= ~matches
-            if split == "train" and not matches.any() and not any(map(is_left_out, _all_names(table))):
-                self.findings.warnings.append(
-                    f"data.leave_out names {entry}, which no image has.{nearest(entry, labels)}"
-                )
+            keep &= ~(matches := np.fromiter(map(leaves_out([entry]), table.images.names()), bool))
+            if split == "train" and not matches.any() and not _lies_near(folder, entry):
+                unknown = f"data.leave_out names {entry}, which no image has."
+                self.findings.warnings.append(unknown + nearest(entry, labels))
         if not keep.any():
-            raise RecipeError(f"data.leave_out leaves no image in {table.images.folder}.")
+            raise RecipeError(f"data.leave_out leaves no image in {folder}.")
         return table.subset(keep)
 
 
@@ -450,24 +434,22 @@ def splits_among(folders: Sequence[str], splits: Sequence[str] = ("train", "val"
     return {name: split for name, split in found.items() if split in splits}
 
 
-def _unlabelled(folder: Folder, subfolders: Sequence[str], split: str) -> SampleTable:
+def unlabelled(folder: Folder, subfolders: Sequence[str], split: str = "") -> SampleTable:
     if not (files := FileList(folder.path, folder.files(subfolders))):
         raise RecipeError(f"{folder.path} holds no images.")
     return SampleTable.unlabelled(files)
 
 
-def _classes(train: Folder | None, top: Folder) -> list[str]:
-    return train.folders if train else [name for name in top.folders if name not in splits_among(top.folders)]
+def _outside(top: Folder, folders: Mapping[str, Folder]) -> list[str]:
+    """Returns the subfolders that belong to no split."""
+    return sorted(set(top.folders) - {folder.path.relative_to(top.path).parts[0] for folder in folders.values()})
 
 
-def _sidecars(top: Folder) -> list[Sheet]:
-    """Returns the files beside the images as one table, if the first images have any."""
-    if not sidecar_sheet(top.path, islice(image_files(top.path), 20)):
-        return []
-    return list(filter(None, [sidecar_sheet(top.path, image_files(top.path))]))
+def _ready(tables: Mapping[str, SampleTable]) -> Sets:
+    return {split: partial(tables.__getitem__, split) for split in tables}
 
 
-def _all_names(table: SampleTable) -> Iterator[str]:
-    """Yields the images that lie with a set, among which are those that were never read because they are left out."""
-    folder = table.images.folder
-    return image_files(folder.parent if sets_named(folder.name) else folder) if folder.is_dir() else iter(())
+def _lies_near(folder: Path, glob: str) -> bool:
+    """Whether a glob matches something that lies with a set, and so was never read."""
+    top = folder.parent if sets_named(folder.name) else folder
+    return folder.is_dir() and any(map(leaves_out([glob]), [*subfolders(folder), *image_files(top)]))

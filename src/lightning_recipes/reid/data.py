@@ -22,14 +22,13 @@ from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.formats.datasets import Datasets, take_datasets
 from lightning_recipes.data.images import for_scoring, read_input
 from lightning_recipes.data.sampling import Samples
-from lightning_recipes.data.splits.saved import SavedSplit
+from lightning_recipes.data.splits.holdout import SavedSplit
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.reid.config import AugmentConfig, ReidDataConfig
 from lightning_recipes.reid.facts import ReidFacts, spec_for, whole_person
 from lightning_recipes.reid.layouts.demo import write_people
-from lightning_recipes.reid.layouts.folders import DISTRACTOR
 from lightning_recipes.reid.layouts.pairs import ListedPairs
-from lightning_recipes.reid.layouts.splits import ReidSplits, image_numbers
+from lightning_recipes.reid.layouts.walker import DISTRACTOR, ReidSplits, image_numbers
 from lightning_recipes.reid.retrieval import Labels, has_match
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
@@ -190,7 +189,7 @@ class RetrievalSamples(Samples):
 
     def __init__(self, name: str, found: SampleTable, spec: InputSpec, use_cameras: bool) -> None:
         super().__init__(name)
-        query, gallery = sides = found.queries or found, found
+        query, gallery = sides = found.queries or found, found.gallery or found
         self.spec, self.query_files, self.gallery_files = spec, query.images, gallery.images
         self.gallery_start = 0 if query is gallery else len(query.images)
         self.has_cameras = use_cameras and query.cameras is not None and gallery.cameras is not None

@@ -61,13 +61,13 @@ class Reid(Task[ReidConfig, ReidFacts]):
     @classmethod
     def sets_to_pack(cls, root: Path, skip_missing: bool, keys: Any = None) -> dict[str, SampleTable]:
         from lightning_recipes.data.splits.reader import read_for_pack
-        from lightning_recipes.reid.layouts.folders import IdentityWalker
+        from lightning_recipes.reid.layouts.walker import IdentityWalker
 
         return read_for_pack(IdentityWalker, root, skip_missing, keys)
 
     @classmethod
     def recognises(cls, root: Path) -> bool:
-        from lightning_recipes.reid.layouts.folders import is_distinctive
+        from lightning_recipes.reid.layouts.walker import is_distinctive
 
         return is_distinctive(root)
 

@@ -84,7 +84,7 @@ class TagKeys(TableKeys):
     @classmethod
     def _columns_are_tags(cls, values: Any) -> Any:
         has_list = isinstance(values, dict) and isinstance(values.get("label_column"), list | tuple)
-        return {"multi_label": True, **values} if has_list else values
+        return {**values, "multi_label": True} if has_list else values
 
 
 class DataConfig(Section):

@@ -13,13 +13,13 @@ from lightning_recipes.core.facts import Inventory
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.formats.datasets import take_datasets
 from lightning_recipes.data.scanning import content_hashes
-from lightning_recipes.data.splits.saved import SavedSplit
+from lightning_recipes.data.splits.holdout import SavedSplit
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.section import checked
 from lightning_recipes.super_resolution.config import AugmentConfig, DegradeConfig, SuperResolutionDataConfig
 from lightning_recipes.super_resolution.facts import SuperResolutionFacts
 from lightning_recipes.super_resolution.layouts.demo import write_shapes
-from lightning_recipes.super_resolution.layouts.splits import SuperResolutionSplits, usable
+from lightning_recipes.super_resolution.layouts.walker import SuperResolutionSplits, usable
 from lightning_recipes.super_resolution.pixels.cache import fill_cache
 from lightning_recipes.super_resolution.samples import Patches, WholeImages
 
@@ -134,5 +134,5 @@ class SuperResolutionDataModule(SplitDataModule):
 def take_inventory(config: SuperResolutionDataConfig, validates: bool, border: int | None) -> Inventory:
     source = SuperResolutionSplits(SuperResolutionDataModule.checked_config(config.model_dump()))
     sets = source.read_all(validates)
-    usable(sets, config, border, source.findings)
-    return Inventory.of(sets, source.findings, None)
+    large = usable(sets, config, border, source.findings)
+    return Inventory.of(large if config.skip_small else sets, source.findings, None)

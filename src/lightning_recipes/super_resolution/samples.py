@@ -9,7 +9,7 @@ from lightning_recipes.data.sampling import Samples
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.spec import as_range
 from lightning_recipes.super_resolution.config import AugmentConfig, DegradeConfig, SuperResolutionDataConfig
-from lightning_recipes.super_resolution.layouts.pairs import pairs_of
+from lightning_recipes.super_resolution.layouts.walker import pairs_of
 from lightning_recipes.super_resolution.pixels.bitmaps import flattened
 from lightning_recipes.super_resolution.pixels.cache import CachedImage
 from lightning_recipes.super_resolution.pixels.degrade import degraded, draw_rounds

@@ -1,6 +1,7 @@
 """The files that CIFAR and ImageNet ship with. CIFAR's are pickles, but nothing that they name is run."""
 
 import io
+import os
 import pickle
 import tarfile
 from collections.abc import Sequence
@@ -16,8 +17,7 @@ from lightning_recipes.base.errors import RecipeError, first_line, format_trunca
 from lightning_recipes.base.pickles import read_pickle
 from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.data.findings import Report
-from lightning_recipes.data.labels.columns import LabelFile, read_table
-from lightning_recipes.data.labels.sheets import Sheet
+from lightning_recipes.data.labels.tables import LabelFile, Sheet, read_table
 from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.table import SampleTable, Sets
 
@@ -61,7 +61,7 @@ def find_cifar(root: Path) -> Sets:
 def _read(split: str, files: Sequence[str], meta: Path, kind: str) -> SampleTable:
     path, pixels, labels = meta, [], []
     try:
-        names = [_text(name) for name in _load(meta)[f"{kind}label_names"]]
+        names = list(map(os.fsdecode, _load(meta)[f"{kind}label_names"]))
         for path in (meta.with_name(name) for name in files):
             batch = _load(path)
             labels.append(np.array(batch[f"{kind}labels"], np.int64))
@@ -77,11 +77,7 @@ def _read(split: str, files: Sequence[str], meta: Path, kind: str) -> SampleTabl
 
 
 def _load(path: Path) -> dict[str, Any]:
-    return {_text(key): value for key, value in read_pickle(path).items()}
-
-
-def _text(value: object) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value)
+    return {os.fsdecode(key): value for key, value in read_pickle(path).items()}
 
 
 def find_solution(images: Path) -> Path | None:
@@ -124,21 +120,16 @@ def _devkit_parts(path: Path) -> list[bytes]:
         return [(archive.extractfile(f"{_DEVKIT}/data/{name}") or io.BytesIO()).read() for name in _PARTS]
 
 
-def is_numbered(table: LabelFile) -> bool:
-    """Whether this is a list of Caffe's, whose labels are positions."""
-    return table.path.suffix.lower() == ".txt" and all(map(str.isdecimal, table.columns["label"]))
-
-
 def with_class_names(table: LabelFile, train: LabelFile | None, class_folders: Sequence[str]) -> LabelFile:
     """Caffe's numbers as the names of the training set's folders, where it has such."""
-    if not is_numbered(table):
+    if not table.is_numbered:
         return table
     numbers = set(table.columns["label"])
     if train is not None:
         folders = (path.rpartition("/")[0].rpartition("/")[2] for path in train.columns["path"])
         pairs = set(zip(train.columns["label"], folders, strict=True))
         names = dict(pairs)
-        if not (is_numbered(train) and 1 < len(pairs) == len(names) == len(set(names.values()) - {""})):
+        if not (train.is_numbered and 1 < len(pairs) == len(names) == len(set(names.values()) - {""})):
             return table
     elif not class_folders or numbers <= set(class_folders):
         return table

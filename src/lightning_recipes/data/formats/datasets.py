@@ -16,19 +16,11 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from lightning_recipes.base.console import progress, say, warn
 from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
-from lightning_recipes.data.formats.index import (
-    Columns,
-    IndexWriter,
-    as_label,
-    as_texts,
-    find_column,
-    is_label,
-    no_column,
-)
-from lightning_recipes.data.formats.parquet import class_names_of, label_column
+from lightning_recipes.data.formats.index import Columns, IndexWriter, as_label, as_texts, is_label
+from lightning_recipes.data.formats.parquet import class_names_of, image_column, label_column
 from lightning_recipes.data.formats.shards import labelled_set
 from lightning_recipes.data.images import as_array, stored_values
-from lightning_recipes.data.labels.sheets import is_frame
+from lightning_recipes.data.labels.tables import find_column, is_frame
 from lightning_recipes.data.listing import SETS, ImageList, spread
 from lightning_recipes.data.table import ReadOptions, SampleTable, Sets
 
@@ -90,7 +82,12 @@ class _DatasetImages(ImageList):
             raise RecipeError(f"The {name} Dataset is empty.")
         first = self.item(0)
         if isinstance(first, Mapping):
-            self._choose_columns(first, columns)
+            named = ("image", "img", (columns.image or "").lower())
+            fitting = [key for key, value in first.items() if key.lower() in named or isinstance(value, Image.Image)]
+            self.image = image_column(fitting, list(first), columns.image, self.folder)
+            others = [name for name in first if name != self.image]
+            self.label = label_column(others, _features(self.dataset), columns, self.folder)
+            self.camera = find_column("camera", others, self.folder, 1) if columns.kind == "identity" else None
         elif not isinstance(first, Sequence) or isinstance(first, str | bytes) or len(first) < 2:
             raise RecipeError(f"A sample is (image, label), and those of {self.folder} are a {type(first).__name__}.")
         elif columns.kind == "identity" and len(first) > 2:
@@ -98,16 +95,6 @@ class _DatasetImages(ImageList):
         if _is_plain_table(dataset) and hasattr(feature := dataset.features[self.image], "decode"):
             # The file's own bytes decode faster, and as they would in a folder.
             self.dataset = dataset.cast_column(self.image, type(feature)(decode=False))
-
-    def _choose_columns(self, first: Mapping[str, Any], columns: Columns) -> None:
-        names = [name for name in first if name.lower() in ("image", "img")]
-        names = names or [name for name, value in first.items() if isinstance(value, Image.Image)]
-        self.image = columns.image or (names[0] if len(names) == 1 else None)
-        if self.image not in first:
-            raise no_column("image", columns.image, list(first), self.folder)
-        others = [name for name in first if name != self.image]
-        self.label = label_column(others, _features(self.dataset), columns, self.folder)
-        self.camera = find_column("camera", others, self.folder, 1) if columns.kind == "identity" else None
 
     def __len__(self) -> int:
         return len(self.dataset)

@@ -10,20 +10,21 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from braceexpand import braceexpand
 
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.findings import Report, as_keys, ignore
+from lightning_recipes.data.formats.databases import find_databases, read_database
 from lightning_recipes.data.formats.datasets import Datasets, dataset_readers
-from lightning_recipes.data.formats.index import CacheEntry, Columns, Format, NoColumn, find_column, peek
-from lightning_recipes.data.formats.packs import find_databases, read_database
+from lightning_recipes.data.formats.index import CacheEntry, Columns, Format, peek
 from lightning_recipes.data.formats.parquet import Arrow, Parquet
 from lightning_recipes.data.formats.recordio import RecordIO
 from lightning_recipes.data.formats.shards import Shards, read_info, read_shards
 from lightning_recipes.data.formats.tar import WebDataset
-from lightning_recipes.data.labels.columns import LabelFile
+from lightning_recipes.data.labels.tables import LabelFile, NoColumn, find_column
 from lightning_recipes.data.listing import IMAGE_SUFFIXES, SETS, ImageList, Joined, StoredFiles, is_shown, sets_named
 from lightning_recipes.data.table import ReadOptions, SampleTable, Sets
 
@@ -61,12 +62,17 @@ def _stores(root: Path, note: Report = warn) -> dict[str, Store]:
 def _read(store: Store, options: ReadOptions) -> SampleTable:
     if isinstance(store, Path):
         return read_database(store, options.report, options.raw_order)
-    # timm's `_info.json` may name the JSON field that labels a split.
-    splits = read_info(store.places)[1].get("splits") if store.paths and options.kind else None
-    for split in splits.values() if isinstance(splits, dict) and not options.label_column else ():
-        if isinstance(split, dict) and split.get("alt_label") and store.paths[0].name in (split.get("filenames") or ()):
+    for split in _info_splits(store.places) if store.paths and options.kind and not options.label_column else ():
+        if split.get("alt_label") and store.paths[0].name in split["filenames"]:  # It names a JSON field.
             options = replace(options, label_column=str(split["alt_label"]))
     return read_shards(store, options)
+
+
+def _info_splits(places: Sequence[Path]) -> list[dict[str, Any]]:
+    """Returns what timm's `_info.json` says of each split whose shards it lists."""
+    splits = read_info(places)[1].get("splits")
+    listed = splits.values() if isinstance(splits, dict) else ()
+    return [split for split in listed if isinstance(split, dict) and isinstance(split.get("filenames"), list)]
 
 
 def has_identities(root: Path) -> bool | None:
@@ -170,8 +176,9 @@ def find_shards(root: Path, note: Report = warn) -> dict[str, Shards]:
             sets[name] = [path for path in members if _prefix(path) in SETS or not sets_named(_prefix(path))]
             left_out += sorted(set(members) - set(sets[name]))
     for prefix, path in {_prefix(path): path for path in left_out}.items():
-        fix = as_keys(test_root=f"{path.parent}/{path.name[: len(prefix)]}*{path.suffix}" if prefix else path)
-        note(f"Shards such as {path} are named after no split of ours, and are left out. To score them, add {fix}")
+        shards = f"{path.parent}/{path.name[: len(prefix)]}*{path.suffix}" if prefix else path
+        fix = f"To score them, add {as_keys(test_root=shards)}"
+        note(f"Shards such as {path} are named after no split of ours, and are left out. {fix}")
     return {name or "train": _as_set(members, top) for name, members in sets.items()}
 
 
@@ -211,8 +218,6 @@ def _as_set(paths: Sequence[Path], top: Path) -> Shards:
     places += [top.parent] if top.name.lower() in (*SETS, "data") else []
     lines = [f"The shard {path} is missing. Fetch it, or name those that you want with a pattern." for path in absent]
     [kind] = filter(None, kinds)
-    if len(absent) == len(paths):
-        return Shards(kind, [], places, lines)
     return Shards(kind, sorted(set(paths) - set(absent), key=_in_order), places, lines)
 
 
@@ -221,9 +226,7 @@ def _expanded(pattern: Path) -> list[Path]:
     try:
         names = list(islice(braceexpand(str(pattern), escape=False), _MOST_SHARDS))
     except ValueError:
-        raise RecipeError(
-            f"The braces in {pattern} do not match. A pattern looks like train-{{000..146}}.tar."
-        ) from None
+        raise RecipeError(f"The braces in {pattern} do not match, as in train-{{000..146}}.tar they do.") from None
     starred = ([name] if "*" not in name else glob.glob(glob.escape(name).replace("[*]", "*")) for name in names)  # noqa: PTH207
     paths = list(dict.fromkeys(Path(name) for found in starred for name in found))
     if not any(map(Path.is_file, paths)):
@@ -296,18 +299,13 @@ def _gaps(paths: Sequence[Path]) -> Iterator[Path]:
             continue
         path = present[min(present)]
         for number in range(low, high + 1) if count or high - low < 100 * len(present) else ():
-            path = present.get(number) or path.with_name(
-                f"{start}{number:0{digits}}{f'-of-{count}' if count else ''}{end}"
-            )
+            path = present.get(number, path)
             if number not in present:
-                yield path
+                yield path.with_name(f"{start}{number:0{digits}}{f'-of-{count}' if count else ''}{end}")
 
 
 def _listed(paths: Sequence[Path], top: Path) -> Iterator[Path]:
-    """The shards that `_info.json` lists for each split that is there at all."""
-    splits, present = read_info([top])[1].get("splits"), set(paths)
-    for split in splits.values() if isinstance(splits, dict) else ():
-        names = split.get("filenames") if isinstance(split, dict) else None
-        listed = [top / name for name in map(str, names if isinstance(names, list) else ()) if "/" not in name]
-        if present.intersection(listed):
+    """Yields the shards that `_info.json` lists for each split that is there at all."""
+    for split in _info_splits([top]):
+        if set(paths).intersection(listed := [top / name for name in map(str, split["filenames"]) if "/" not in name]):
             yield from filter(format_of, listed)

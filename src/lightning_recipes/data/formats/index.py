@@ -4,7 +4,7 @@ import json
 import zipfile
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,10 +16,9 @@ import numpy as np
 from lightning_recipes.base.atomic import locked
 from lightning_recipes.base.cache import CacheFile, CacheNotWritable, digest, file_stamp, reserve
 from lightning_recipes.base.console import progress, say
-from lightning_recipes.base.errors import RecipeError, format_truncated, nearest
+from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.paths import cache_folder
 from lightning_recipes.base.workers import in_workers, usable_cores
-from lightning_recipes.data.labels.columns import match_titles
 from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.table import Kind, ReadOptions, camera_number
 
@@ -50,10 +49,6 @@ class Columns:
 
 class Damage(ValueError):
     """A shard cannot be read any further. The message completes "SHARD ", as "is cut off" does."""
-
-
-class NoColumn(RecipeError):
-    """The data lacks a column that is needed, such as its labels."""
 
 
 @dataclass
@@ -166,30 +161,6 @@ class Format(ABC):
     def images(self, indexes: list[ShardIndex], options: ReadOptions) -> ImageList | None:
         """For a format whose samples are not ranges of bytes: its own way to read them."""
         return None
-
-
-def find_column(role: str, names: Collection[str], place: object, tiers: int = 2) -> str | None:
-    """The one of `names` that means the label, the identity or the camera, as in a label file.
-
-    The first of the `tiers` has only the names that cannot mean anything else.
-    """
-    header = list(names)
-    found = [header[place] for place in match_titles(header, [role], tiers).get(role, ())]
-    if len(found) > 1 and role not in found:
-        raise several_columns("label" if role == "identity" else role, found, place)
-    return role if role in found else next(iter(found), None)
-
-
-def several_columns(role: str, names: Collection[str], place: object) -> RecipeError:
-    fix = f"Name one, as in data.{role}_column={next(iter(names))}."
-    return RecipeError(f"In {place}, {format_truncated(list(names))} could each be the {role}. {fix}")
-
-
-def no_column(role: str, given: str | None, names: Collection[str], place: object) -> RecipeError:
-    has = f"It has {format_truncated(list(names), 10)}."
-    if given:
-        return NoColumn(f"data.{role}_column={given} is not in {place}. {has}{nearest(given, names)}")
-    return NoColumn(f"{place} has no {role} column. {has} Name one with data.{role}_column.")
 
 
 def as_label(value: Any) -> Label:

@@ -9,16 +9,8 @@ from pathlib import Path
 from typing import IO, Any, ClassVar
 
 from lightning_recipes.base.errors import first_line
-from lightning_recipes.data.formats.index import (
-    Columns,
-    Damage,
-    Format,
-    IndexWriter,
-    as_label,
-    find_column,
-    no_column,
-    several_columns,
-)
+from lightning_recipes.data.formats.index import Columns, Damage, Format, IndexWriter, as_label
+from lightning_recipes.data.labels.tables import find_column, no_column, several_columns
 
 _ROWS_AT_ONCE = 256
 _LINK = b"\0path\0"
@@ -61,7 +53,8 @@ class Parquet(Format):
         with shard.open("rb") as opened:
             schema, read = self._open(opened)
             features = _features(schema)
-            image = _image_column(schema, columns.image, shard)
+            encoded = [field.name for field in schema if _holds_files(field.type)]
+            image = image_column(encoded, schema.names, columns.image, shard)
             others = into.column_names = [name for name in schema.names if name != image]
             label = label_column(others, features, columns, shard)
             camera = find_column("camera", others, shard, 1) if columns.kind == "identity" else None
@@ -127,14 +120,14 @@ def _holds_files(kind: Any) -> bool:
     return types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind)
 
 
-def _image_column(schema: Any, given: str | None, shard: Path) -> str:
-    found = [field.name for field in schema if _holds_files(field.type)]
-    if given and given in found:
+def image_column(fitting: list[str], names: list[str], given: str | None, place: Path) -> str:
+    """Returns the column that holds the images, of those that are fit to."""
+    if given and given in fitting:
         return given
-    if given or not found:
-        raise no_column("image", given, found or schema.names, f"the encoded images of {shard}" if given else shard)
-    if len(found) > 1 and len(found := [name for name in found if name.lower() in ("image", "img")] or found) > 1:
-        raise several_columns("image", found, shard)
+    if given or not fitting:
+        raise no_column("image", given, fitting or names, f"the encoded images of {place}" if given else place)
+    if len(found := [name for name in fitting if name.lower() in ("image", "img")] or fitting) > 1:
+        raise several_columns("image", found, place)
     return found[0]
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import resource
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -23,15 +22,15 @@ from lightning_recipes.data.formats.index import (
     Damage,
     Format,
     Label,
-    NoColumn,
     ShardIndex,
     as_texts,
     index_shards,
     is_label,
     peek,
 )
+from lightning_recipes.data.labels.tables import NoColumn
 from lightning_recipes.data.listing import FileList, ImageList, Joined
-from lightning_recipes.data.table import JOINER, ReadOptions, SampleTable, joined
+from lightning_recipes.data.table import ReadOptions, SampleTable, as_cell
 
 _LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 _MOST_OPEN = min(_LIMIT // 4, 4096) if _LIMIT > 0 else 4096
@@ -65,7 +64,7 @@ class _Shard(ImageList):
     def __init__(self, folder: Path, entry: CacheEntry, index: ShardIndex) -> None:
         self.folder, self.entry, self.is_copied = folder, entry, index.is_copied
         self._prefix = f"{entry.shard.relative_to(folder).as_posix()}/"
-        self._samples, self._spans = FileList.of_text(folder, index.names), index.rows[:, :2].copy()
+        self._samples, self._spans = FileList(folder, index.names), index.rows[:, :2].copy()
         self._size = int(self._spans[:, 1].sum()) if index.is_copied else entry.size
 
     def __len__(self) -> int:
@@ -154,35 +153,30 @@ class Shards(NamedTuple):
         return all(len(start.rows) and not start.faults and not any(map(is_label, start.labels)) for start in starts)
 
 
-def _read_images(shards: Shards, options: ReadOptions) -> tuple[ImageList, list[ShardIndex]]:
-    """Every sample that has an image. The rest is reported."""
-    entries = [CacheEntry(shards.kind, path, Columns.of(options)) for path in shards.paths]
-    if options.kind and entries and not entries[0].index.is_sound() and shards.lack_labels(Columns.of(options)):
-        raise _no_labels(shards)
+def read_shards(shards: Shards, options: ReadOptions) -> SampleTable:
+    """Reads every sample that has an image, and reports the rest."""
+    kind, columns = shards.kind, Columns.of(options)
+    entries = [CacheEntry(kind, path, columns) for path in shards.paths]
+    no_labels = f"The samples of {next(iter(shards.paths), '')} have no labels. {kind.labels_hint}".strip()
+    if options.kind and entries and not entries[0].index.is_sound() and shards.lack_labels(columns):
+        raise NoColumn(no_labels)
     indexes, problems = index_shards(entries), list(shards.missing)
     for index in indexes:
         problems += [f"{index.shard} {index.damage}."] if index.damage else []
-        problems += [f"Cannot read {shards.kind.where(index.shard, name)}: {cause}." for name, cause in index.faults]
+        problems += [f"Cannot read {kind.where(index.shard, name)}: {cause}." for name, cause in index.faults]
     if not any(len(index.rows) for index in indexes):
-        raise RecipeError(
-            f"{problems[0]}{' Nothing else of the set can be read either.' * (len(problems) > 1)}"
-            if problems
-            else f"{shards.paths[0]} holds no images. {shards.kind.labels_hint}".strip()
-        )
+        cause = problems[0] if problems else f"{shards.paths[0]} holds no images. {kind.labels_hint}".strip()
+        raise RecipeError(cause + " Nothing else of the set can be read either." * (len(problems) > 1))
     for problem in problems:
         options.report(problem)
-    return shards.kind.images(indexes, options) or ShardImages(entries, indexes), indexes
-
-
-def read_shards(shards: Shards, options: ReadOptions) -> SampleTable:
-    images, indexes = _read_images(shards, options)
+    images = kind.images(indexes, options) or ShardImages(entries, indexes)
     if not options.kind:
         return SampleTable.unlabelled(images)
     if not any(is_label(label) for index in indexes for label in index.labels):
-        raise _no_labels(shards)
+        raise NoColumn(no_labels)
     unnamed = set(chain.from_iterable(index.labels for index in indexes if not index.classes))
     has_numbers = any(is_label(label) and not isinstance(label, str) for label in unnamed)
-    beside = names_beside(shards.places, with_info=bool(shards.kind.suffixes)) if has_numbers else None
+    beside = names_beside(shards.places, with_info=bool(kind.suffixes)) if has_numbers else None
     source = " in ".join(filter(None, [_label_source(shards, indexes), str(images.folder)]))
     return labelled_set(images, indexes, beside, options, f"{source} and {beside.origin}" if beside else source)
 
@@ -190,73 +184,58 @@ def read_shards(shards: Shards, options: ReadOptions) -> SampleTable:
 def labelled_set(
     images: ImageList, indexes: Sequence[ShardIndex], beside: ClassNames | None, options: ReadOptions, source: str
 ) -> SampleTable:
-    """`beside` names the class numbers of the shards that do not name them."""
+    """Names the indexed labels. `beside` names the class numbers of the shards that do not name them."""
     # Thousands of shards repeat one list of classes, so each label is named once for each distinct list.
     distinct: dict[tuple[str, ...], tuple[ClassNames | None, dict[Label, str | None]]] = {}
-    found = set(chain.from_iterable(index.labels for index in indexes))
-    are_flags, names = _are_flags([label for label in found if isinstance(label, tuple)]), []
+    found, names = set(chain.from_iterable(index.labels for index in indexes)), []
+    lists = [label for label in found if isinstance(label, tuple)]
+    # Such lists have a 0 or 1 for each class, since a list of classes would repeat none.
+    are_flags = len(set(map(len, lists))) == 1 and all(set(values) <= {0, 1} for values in lists)
+    are_flags = are_flags and any(len(set(values)) < len(values) for values in lists)
     for index in indexes:
         classes = ClassNames(index.classes, index.shard) if index.classes else beside
         known, named = distinct.setdefault(tuple(index.classes or ()), (classes, {}))
         for label in filterfalse(named.__contains__, index.labels):
-            named[label] = _name(_flagged(label) if are_flags else label, known, index.shard, options)
+            meant = tuple(np.flatnonzero(label).tolist()) if are_flags and isinstance(label, tuple) else label
+            named[label] = _name(meant, known, index.shard, options)
         names.append(list(map(named.get, index.labels)))
-    lists = [known for known, _ in distinct.values() if known]
-    numbered = not lists and all(isinstance(label, int | None) for label in found)
+    stated = [name for known, _ in distinct.values() if known for name in known.names]
+    numbered = not stated and all(isinstance(label, int | None) for label in found)
     occurring = sorted(set(chain.from_iterable(names)) - {None}, key=int if numbered else str)  # type: ignore[arg-type]
-    listed = chain.from_iterable(known.names for known in lists)
-    positions: dict[Any, int] = {name: place for place, name in enumerate(dict.fromkeys(chain(listed, occurring)))}
-    labels = _by_sample(indexes, ([positions.get(name, -1) for name in own] for own in names))
-    cameras = _cameras(indexes)
-    if labels.min() < 0 or (cameras is not None and cameras.min() == NO_CAMERA):
-        keep = _complete(images, indexes, labels, cameras, options)
+    positions: dict[Any, int] = {name: place for place, name in enumerate(dict.fromkeys(chain(stated, occurring)))}
+    own = (np.array([positions.get(name, -1) for name in each], np.int64) for each in names)
+    labels, cameras = np.concatenate([each[i.rows[:, 2]] for i, each in zip(indexes, own, strict=True)]), None
+    if any(len(index.cameras) for index in indexes):
+        cameras = np.concatenate([i.cameras if len(i.cameras) else np.full(len(i.rows), NO_CAMERA) for i in indexes])
+    if (lacking := (labels < 0) | (cameras == NO_CAMERA)).any():
+        junk = np.concatenate([np.array([label == -1 for label in i.labels], bool)[i.rows[:, 2]] for i in indexes])
+        for position in np.flatnonzero(lacking & ~(junk & (options.kind == "identity"))).tolist():
+            what = "label" if labels[position] < 0 else "camera, and others do"
+            options.report(f"Cannot use {images.where(position)}: it has no {what}.")
+        keep = np.flatnonzero(~lacking)
         images, labels, cameras = images.subset(keep), labels[keep], None if cameras is None else cameras[keep]
-    first = str(occurring[0])
-    if (
-        not (lists or options.multi_label or options.is_for_pack)
-        and len(occurring) > 0.8 * len(labels)
-        and first.count(" ") >= _CAPTION_SPACES
-    ):
+    is_prose = len(occurring) > 0.8 * len(labels) and (first := str(occurring[0])).count(" ") >= _CAPTION_SPACES
+    if is_prose and not (stated or options.multi_label or options.is_for_pack):
         warn(f"The labels in {images.folder} look like captions: {first!r}. Name others with data.label_column.")
-    return SampleTable(
-        images, list(positions), labels, cameras, numbered, source, stated=() if numbered else list(positions)
-    )
-
-
-def _by_sample(indexes: Sequence[ShardIndex], values: Iterable[Sequence[int]]) -> np.ndarray:
-    """`values` has, for each shard, a number for each of its distinct labels."""
-    return np.concatenate([np.array(own, np.int64)[i.rows[:, 2]] for i, own in zip(indexes, values, strict=True)])
-
-
-def _are_flags(lists: Sequence[tuple[int | str, ...]]) -> bool:
-    """Whether lists have a 0 or 1 for each class. A list of classes would repeat none."""
-    alike = len(set(map(len, lists))) == 1 and all(set(values) <= {0, 1} for values in lists)
-    return alike and any(len(set(values)) < len(values) for values in lists)
-
-
-def _flagged(label: Label) -> Label:
-    return tuple(number for number, flag in enumerate(label) if flag) if isinstance(label, tuple) else label
+    every = list(positions)
+    return SampleTable(images, every, labels, cameras, numbered, source, stated=() if numbered else every)
 
 
 def _name(label: Label, known: ClassNames | None, shard: Path, options: ReadOptions) -> str | None:
-    if not isinstance(label, tuple):
-        return class_name(label, known, shard) if is_label(label) else None
-    tags = [class_name(each, known, shard) for each in label]
-    if options.multi_label or (options.is_for_pack and options.kind == "label"):
-        # A bar at the end keeps a single tag from being cut at its spaces.
-        return joined(tags) + JOINER * bool(len(tags) == 1 and re.search("[ ,]", tags[0]))
+    if not is_label(label):
+        return None
+    tags = []
+    for each in label if isinstance(label, tuple) else [label]:
+        if known and isinstance(each, int) and not 0 <= each < len(known.names):
+            raise RecipeError(f"{known.origin} names {len(known.names):,} classes, and {shard} has label {each}.")
+        tags.append(known.names[each] if known and isinstance(each, int) else str(each))
+    if isinstance(label, tuple) and (options.multi_label or (options.is_for_pack and options.kind == "label")):
+        return as_cell(sorted(set(tags)))
     if len(tags) > 1:
-        fix = (
-            "Name another column with data.label_column."
-            if options.kind == "identity"
-            else "Add data.multi_label=true."
-        )
+        is_identity = options.kind == "identity"
+        fix = "Name another column with data.label_column." if is_identity else "For tags, add data.multi_label=true."
         raise RecipeError(f"{shard} has samples with several labels, such as {format_truncated(tags)}. {fix}")
     return tags[0] if tags else None
-
-
-def _no_labels(shards: Shards) -> RecipeError:
-    return NoColumn(f"The samples of {shards.paths[0]} have no labels. {shards.kind.labels_hint}".strip())
 
 
 def _label_source(shards: Shards, indexes: Sequence[ShardIndex]) -> str | None:
@@ -269,28 +248,6 @@ def _label_source(shards: Shards, indexes: Sequence[ShardIndex]) -> str | None:
         both = ", and ".join(f"{where} has it in {source}" for source, where in list(firsts.items())[:2])
         raise RecipeError(f"The label is not always in one place: {both}. Name one with data.label_column.")
     return next(iter(firsts), None)
-
-
-def _cameras(indexes: Sequence[ShardIndex]) -> np.ndarray | None:
-    if not any(len(index.cameras) for index in indexes):
-        return None
-    return np.concatenate([i.cameras if len(i.cameras) else np.full(len(i.rows), NO_CAMERA) for i in indexes])
-
-
-def _complete(
-    images: ImageList,
-    indexes: Sequence[ShardIndex],
-    labels: np.ndarray,
-    cameras: np.ndarray | None,
-    options: ReadOptions,
-) -> np.ndarray:
-    """The positions of the samples that lack nothing. The others are reported, but for re-ID's junk."""
-    junk = _by_sample(indexes, ([label == -1 and options.kind == "identity" for label in i.labels] for i in indexes))
-    lacking = (labels < 0) if cameras is None else (labels < 0) | (cameras == NO_CAMERA)
-    for position in np.flatnonzero(lacking & (junk == 0)).tolist():
-        what = "label" if labels[position] < 0 else "camera, and others do"
-        options.report(f"Cannot use {images.where(position)}: it has no {what}.")
-    return np.flatnonzero(~lacking)
 
 
 def read_info(places: Iterable[Path]) -> tuple[Path | None, dict[str, Any]]:
@@ -330,11 +287,3 @@ def _distinct(names: Iterable[str], path: object, unit: str) -> list[str]:
                 f"{path}, {unit}s {places[name]} and {number} both name {name}. Give each class its own name."
             )
     return list(places)
-
-
-def class_name(label: Label, known: ClassNames | None, place: object) -> str:
-    if known is None or not isinstance(label, int):
-        return str(label)
-    if not 0 <= label < len(known.names):
-        raise RecipeError(f"{known.origin} names {len(known.names):,} classes, and {place} has label {label}.")
-    return known.names[label]

@@ -16,16 +16,8 @@ from typing import Any, NamedTuple
 
 from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.base.text import as_text
-from lightning_recipes.data.formats.index import (
-    Columns,
-    Damage,
-    Format,
-    IndexWriter,
-    Label,
-    as_label,
-    find_column,
-    several_columns,
-)
+from lightning_recipes.data.formats.index import Columns, Damage, Format, IndexWriter, Label, as_label
+from lightning_recipes.data.labels.tables import find_column, several_columns
 from lightning_recipes.data.listing import IMAGE_SUFFIXES
 
 _COMPRESSED = re.compile(rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ")
@@ -105,12 +97,8 @@ def _whole_samples(shard: Path, columns: Columns, is_compressed: bool) -> Iterat
     def start(is_dotted: bool) -> list[dict[str, _Member]]:
         samples: list[dict[str, _Member]] = []
         with suppress(Damage):  # The whole pass reports it.
-            samples.extend(
-                members
-                for _, members in islice(
-                    _samples(shard, Columns(kind=None), is_compressed, is_dotted, _PROBED), _PROBED
-                )
-            )
+            for _, members in islice(_samples(shard, Columns(kind=None), is_compressed, is_dotted, _PROBED), _PROBED):
+                samples.append(members)
         return samples
 
     # A key ends at its first dot, as that of `k.jpg` and `k.mask.png` does. But `cat.0.jpg` has only `cat.0.cls`.

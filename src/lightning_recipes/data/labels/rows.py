@@ -6,7 +6,9 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -14,8 +16,8 @@ import numpy as np
 
 from lightning_recipes.base.errors import format_truncated
 from lightning_recipes.data.findings import Findings, Report
-from lightning_recipes.data.labels.columns import LabelFile
-from lightning_recipes.data.listing import SETS, FileList, image_files
+from lightning_recipes.data.labels.tables import LabelFile
+from lightning_recipes.data.listing import SETS, FileList, image_files, leaves_out
 from lightning_recipes.data.table import JOINER, ReadOptions, SampleTable, camera_number, listed
 
 LabelFiles = Mapping[str | None, LabelFile]
@@ -78,6 +80,7 @@ def _paths_in_address(written: str) -> Iterator[str]:
         yield unquote(written)
 
 
+@dataclass
 class RowMatcher:
     """Finds each row's image, by one rule for every task.
 
@@ -92,23 +95,20 @@ class RowMatcher:
         prefers_copies: Read the folder's copy of a file that an absolute path names, as after a move to a faster disk.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        missing: Report,
-        ambiguous: Report,
-        names: Sequence[str] | None = None,
-        prefers_copies: bool = False,
-    ) -> None:
-        self.folder, self.missing, self.ambiguous = folder, missing, ambiguous
-        self.is_listed, self._names, self._prefers_copies = names is not None, names, prefers_copies
-        self._prefix = os.path.join(folder, "")  # noqa: PTH118 (A Path for each of millions of rows is slow.)
-        self._copies: dict[str, str | None] = {}
+    folder: Path
+    missing: Report
+    ambiguous: Report
+    names: Sequence[str] | None = None
+    prefers_copies: bool = False
+
+    def __post_init__(self) -> None:
+        self.is_listed, self._copies = self.names is not None, dict[str, str | None]()
+        self._prefix = os.path.join(self.folder, "")  # noqa: PTH118 (A Path for each of millions of rows is slow.)
 
     @cached_property
     def finder(self) -> FileFinder:
         self.is_listed = True
-        return FileFinder(list(image_files(self.folder)) if self._names is None else self._names)
+        return FileFinder(list(image_files(self.folder)) if self.names is None else self.names)
 
     def candidates(self, written: str, start: Path, subfolder: str | None = None) -> list[str]:
         """Returns the images that a path from `start` fits, as names from the folder. `subfolder` is tried first."""
@@ -120,7 +120,7 @@ class RowMatcher:
             return [name if name != path else os.path.relpath(path, self.folder)]
         if os.path.isabs(written) and os.path.isfile(written):  # noqa: PTH113, PTH117
             name = written.removeprefix(self._prefix)
-            return [self._own_copy(name) if name == written and self._prefers_copies else name]
+            return [self._own_copy(name) if name == written and self.prefers_copies else name]
         found = (subfolder and self.finder.find(f"{subfolder}/{written}")) or self.finder.find(written)
         return [self.finder.names[position] for position in found]
 
@@ -148,24 +148,18 @@ class RowMatcher:
         return None
 
 
+@dataclass
 class TableFiller:
-    """Makes a table for each split of the rows of label files.
+    """Makes a table for each split of the rows of label files."""
 
-    Args:
-        matcher: Finds the images.
-        homes: The split of each folder in the matcher's that is named after one.
-        splits: The names of the task's splits.
-    """
+    matcher: RowMatcher
+    homes: Mapping[str, str]
+    """The split of each folder in the matcher's that is named after one."""
+    splits: Sequence[str]
+    options: ReadOptions
+    findings: Findings
 
-    def __init__(
-        self,
-        matcher: RowMatcher,
-        homes: Mapping[str, str],
-        splits: Sequence[str],
-        options: ReadOptions,
-        findings: Findings,
-    ) -> None:
-        self.matcher, self.homes, self.splits, self.options, self.findings = matcher, homes, splits, options, findings
+    def __post_init__(self) -> None:
         self._rows: dict[str, dict[str, tuple[LabelFile, int]]] = defaultdict(dict)
         """By split and image, the row that first names it."""
         self._further: dict[str, list[str]] = defaultdict(list)
@@ -204,10 +198,12 @@ class TableFiller:
     def _add_rows(self, file: LabelFile, named: str | None) -> None:
         matcher, errors, start, kind = self.matcher, self.findings.errors, file.path.parent, self.options.kind
         splits, cameras = file.columns.get("split"), file.columns.get("camera")
+        is_left_out = leaves_out(self.options.leave_out)
         needs_label = kind in ("label", "identity") and not self.options.multi_label
         for row, written in enumerate(file.columns["path"]):
             split, found = SETS.get(splits[row].lower()) if splits else named, matcher.candidates(written, start)
             if len(found) > 1:
+                found = list(filterfalse(is_left_out, found)) or found
                 own = [name for name in found if split and self._home(name) == split]
                 own = own or [name for name in found if name.startswith(f"{file.path.stem}/")]
                 found = own or [name for name in found if self._home(name) != "test"] or found
@@ -237,9 +233,8 @@ class TableFiller:
         return bool(name)
 
     def _claim(self, name: str, split: str, file: LabelFile, row: int) -> None:
-        # A query may be in the gallery too.
-        rivals = [split] if self.options.kind == "identity" else self._rows
-        for other_split in rivals:
+        """Gives an image to a split, unless an earlier row has it. In re-ID a query may be in the gallery too."""
+        for other_split in [split] if self.options.kind == "identity" else self._rows:
             if name in self._rows[other_split]:
                 break
         else:
@@ -254,12 +249,9 @@ class TableFiller:
             elif here != there and (not role.startswith("other ") or role == f"other {self.options.group_by}"):
                 differences.append((role, here, there))
         for role, here, there in differences[:1]:
-            self.findings.errors.append(
-                f"{file.where(row)}: {name} is in {here} here, and in {there} at {other_file.where(other_row)}. Remove "
-                "one of the two rows."
-                + " If an image may have several labels, add data.multi_label=true."
-                * (role == "label")
-            )
+            clash = f"{file.where(row)}: {name} is in {here} here, and in {there} at {other_file.where(other_row)}."
+            as_tags = " If an image may have several labels, add data.multi_label=true." * (role == "label")
+            self.findings.errors.append(f"{clash} Remove one of the two rows.{as_tags}")
 
     def _table(self, rows: dict[str, tuple[LabelFile, int]]) -> SampleTable:
         def label(name: str) -> str:
@@ -277,6 +269,7 @@ class TableFiller:
             map(label, names),
             kind=self.options.kind,
             source=list(files)[-1].path,
+            numbered=all(file.is_numbered for file in files),
             cameras=np.array(list(map(camera_number, column("camera")))) if "camera" in roles else None,
             others={r.removeprefix("other "): np.array(column(r), object) for r in roles if r.startswith("other ")},
         )

@@ -6,18 +6,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.workers import in_threads
-from lightning_recipes.data.checks import BY_TABLE, Folder
-from lightning_recipes.data.findings import Findings, as_keys, ignore
+from lightning_recipes.data.findings import BY_TABLE, OR_NO_GROUPS, Findings, as_keys, ignore
 from lightning_recipes.data.formats.finding import format_of, within_shard
-from lightning_recipes.data.labels.columns import LabelFile, is_group_title, read_table
 from lightning_recipes.data.labels.rows import RowMatcher
-from lightning_recipes.data.labels.sheets import sidecar_sheet
-from lightning_recipes.data.listing import FileList, ImageList, split_named, spread
+from lightning_recipes.data.labels.tables import LabelFile, is_group_title, read_table, sidecar_sheet
+from lightning_recipes.data.listing import FileList, Folder, ImageList, split_named, spread
 from lightning_recipes.data.scanning import digest
 from lightning_recipes.data.splits.copies import NEAR_COPY, SIGNATURE_SIZE, find_copies, quick_signature
 from lightning_recipes.data.table import SampleTable
@@ -33,7 +32,6 @@ _MOST_NAMED = 200_000
 """The names of a larger set are not searched for groups, which would hold up the start."""
 _MOST_DECODED, _MOST_BYTES, _STRETCH = 2000, 100_000_000, 50
 _TELLING_SHARE = 0.02
-_OR_NOT = "If the images are independent, set data.group_by=false."
 
 
 def read_groups(by: str, found: SampleTable, root: Path, split: str) -> Groups:
@@ -65,8 +63,7 @@ def by_folder(found: SampleTable) -> Groups:
 
 def _by_pattern(pattern: re.Pattern[str], found: SampleTable) -> Groups:
     images, groups = found.images, np.full(len(found), "", object)
-    for index in range(len(images)):
-        name = images.name(index)
+    for index, name in enumerate(images.names()):
         # A patient's images may lie in several shards, so a shard is no folder.
         own = name if type(images) is FileList else within_shard(name)
         match = pattern.search(own) or pattern.search(own.rpartition("/")[2])
@@ -83,45 +80,25 @@ def _by_pattern(pattern: re.Pattern[str], found: SampleTable) -> Groups:
 
 def _from_other_tables(column: str, found: SampleTable, root: Path, split: str) -> Groups:
     """Seeks the column in the tables that lie with the images, and then in their sidecars."""
-    images, groups = found.images, None
-    names = [images.name(index) for index in range(len(images))]
+    images, groups, names = found.images, None, list(found.images.names())
     folders = filter(Path.is_dir, dict.fromkeys([images.folder, root]))
     paths = list(dict.fromkeys(path for folder in folders for path in Folder(folder).tables_around()))
+    matcher = RowMatcher(images.folder, ignore, ignore, names, prefers_copies=True)
     for table in (*paths, None):
-        try:
-            if not (sheet := table or sidecar_sheet(images.folder, names)):
-                continue
-            # With `order`, the second column of a file that has no header is not taken for it.
-            file = read_table(
-                sheet,
-                ["path", column],
-                ["split"],
-                order=["path"],
-                may_be_empty=[column],
-                may_guess=False,
-                report=ignore,
-            )
-        except RecipeError:
-            continue
-        if (
-            (
-                groups := _join(
-                    file, column, RowMatcher(images.folder, ignore, ignore, names, prefers_copies=True), split
-                )
-            )
-            != ""
-        ).any():
+        file = None
+        with suppress(RecipeError):
+            sheet = table or sidecar_sheet(images.folder, names)
+            # With an order, the second column of a file that has no header is not taken for it.
+            keys: Any = {"order": ["path"], "may_be_empty": [column], "may_guess": False, "report": ignore}
+            file = sheet and read_table(sheet, ["path", column], ["split"], **keys)
+        if file and any(groups := _join(file, column, matcher, split)):
             break
     if groups is None:
         tried = list(dict.fromkeys([found.source, *paths] if isinstance(found.source, Path) else paths))
-        where = (
-            f"there is no such column in {format_truncated(tried)}" if tried else f"{images.folder} has no label file"
-        )
+        where = f"there is no such column in {format_truncated(tried)}" if tried else f"{root} has no label file"
         where += ", and its shards have no such column" * any(map(format_of, images.shard_files()))
-        raise RecipeError(
-            f"data.group_by={column}: {where}. Give a column of a CSV file that has the images' paths, `folder`, or a "
-            r"pattern on the path such as 'patient(\d+)'."
-        )
+        fix = r"Give a column of a table that has the images' paths, `folder`, or a pattern such as 'patient(\d+)'."
+        raise RecipeError(f"data.group_by={column}: {where}. {fix}")
     return groups
 
 
@@ -155,7 +132,7 @@ def _in_both(first: ImageList, second: ImageList) -> list[str]:
         shards = set(map(os.path.realpath, second.shard_files()))
         shared = [str(path) for path in first.shard_files() if os.path.realpath(path) in shards]
         # A column may deal the samples of one shard to several splits.
-        is_dealt = shared and first.folder == second.folder and _names(first).isdisjoint(_names(second))
+        is_dealt = shared and first.folder == second.folder and set(first.names()).isdisjoint(second.names())
         return [] if is_dealt else shared
     here, there = first.folder.resolve(), second.folder.resolve()
     if first.reaches_out() or second.reaches_out():
@@ -163,12 +140,8 @@ def _in_both(first: ImageList, second: ImageList) -> list[str]:
         return [path for path in map(os.path.abspath, first) if path in paths]
     if not (here.is_relative_to(there) or there.is_relative_to(here)):
         return []
-    paths = {f"{there}/{second.name(index)}" for index in range(len(second))}
-    return [path for index in range(len(first)) if (path := f"{here}/{first.name(index)}") in paths]
-
-
-def _names(images: ImageList) -> set[str]:
-    return set(map(images.name, range(len(images))))
+    paths = {f"{there}/{name}" for name in second.names()}
+    return [path for name in first.names() if (path := f"{here}/{name}") in paths]
 
 
 def parted_groups(sets: Mapping[str, SampleTable], by: object) -> Iterator[str]:
@@ -201,7 +174,7 @@ def likely_groups(found: SampleTable, held: np.ndarray) -> Iterator[str]:
             yield (
                 f"The split parts {len(parted):,} of the {what} {place} ({format_truncated(parted, 3)}). If each holds "
                 "images of one patient, object or video, the scores will be too high: set "
-                f"{as_keys(group_by=key.lower().replace(' ', '_') if key in found.others else key)}. {_OR_NOT}"
+                f"{as_keys(group_by=key.lower().replace(' ', '_') if key in found.others else key)}. {OR_NO_GROUPS}"
             )
 
 
@@ -222,7 +195,7 @@ def near_copies(images: ImageList, held: np.ndarray, pixel_range: PixelRange | N
         fix = (
             "They are in different groups of data.group_by, which may be too narrow."
             if is_grouped
-            else f"Name what they share with data.group_by, or let `lightning-recipes audit` find groups. {_OR_NOT}"
+            else f"Name what they share with data.group_by, or let `audit` find groups. {OR_NO_GROUPS}"
         )
         yield (
             f"{leaked:,} of {seen:,} held-out images have a near-copy among the training images, so the scores will "
@@ -231,16 +204,12 @@ def near_copies(images: ImageList, held: np.ndarray, pixel_range: PixelRange | N
 
 
 def _sample(images: ImageList) -> np.ndarray:
-    """As many as decode in a few seconds, in stretches, since shots of one thing mostly have neighbouring names."""
-    size = float(np.mean([_stored_size(images, index) for index in spread(len(images), 20)]))
-    most = int(np.clip(_MOST_BYTES / max(1, size), _STRETCH, _MOST_DECODED))
-    if len(images) <= most:
+    """Picks as many as decode in a few seconds, in stretches, since shots of one thing have neighbouring names."""
+    sizes = np.zeros(min(len(images), 20))
+    for at, index in enumerate(spread(len(images), len(sizes))):
+        with suppress(OSError, RecipeError):
+            source: Any = images.source(index)
+            sizes[at] = source.stat().st_size if isinstance(source, Path) else memoryview(source).nbytes
+    if len(images) <= (most := int(np.clip(_MOST_BYTES / max(1, sizes.mean()), _STRETCH, _MOST_DECODED))):
         return np.arange(len(images))
     return np.unique(np.add.outer(spread(len(images) - _STRETCH + 1, most // _STRETCH), np.arange(_STRETCH)))
-
-
-def _stored_size(images: ImageList, index: int) -> int:
-    with suppress(OSError, RecipeError):
-        source = images.source(index)
-        return source.stat().st_size if isinstance(source, Path) else memoryview(source).nbytes  # type: ignore[arg-type]
-    return 0

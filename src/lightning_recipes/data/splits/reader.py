@@ -1,7 +1,6 @@
 """Reading the train, val and test sets that a command asks for, whether or not the data comes with them."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -15,9 +14,8 @@ from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.checks import examine, predicted_labels
 from lightning_recipes.data.findings import Findings, first_few, ignore
 from lightning_recipes.data.formats.finding import names_shards
-from lightning_recipes.data.labels.columns import is_group_title
-from lightning_recipes.data.labels.sheets import TABLE_SUFFIXES
-from lightning_recipes.data.listing import Joined, existing_folder
+from lightning_recipes.data.labels.tables import is_group_title
+from lightning_recipes.data.listing import TABLE_SUFFIXES, Joined, existing_folder
 from lightning_recipes.data.scanning import HASH_VERSION, SAMPLED, conversion_losses, decode_all, name_hashes
 from lightning_recipes.data.splits.groups import (
     group_hashes,
@@ -27,16 +25,19 @@ from lightning_recipes.data.splits.groups import (
     read_groups,
     report_overlap,
 )
-from lightning_recipes.data.splits.holdout import Fold, Masks, cut_images
-from lightning_recipes.data.splits.saved import SavedSplit, TrainedOn
+from lightning_recipes.data.splits.holdout import Fold, Masks, SavedSplit, TrainedOn, cut_images
 from lightning_recipes.data.table import ReadOptions, SampleTable, Sets
 from lightning_recipes.data.walker import Walker
 from lightning_recipes.schema.data import SPLIT_KEYS, DataConfig, is_column
 from lightning_recipes.schema.spec import as_range
 
 
-class HoldsOut(ABC):
-    """The part of `Splits` that cuts a set anew, or recalls how a saved run cut it."""
+class Splits:
+    """Reads the splits that a command asks for. A task supplies `walker_type`, and perhaps a `cut` of its own.
+
+    Sets go by name: `train`, `val` or `test`, with `/SET` after it where a split has several. What is wrong but
+    need not stop the reading goes to `findings`.
+    """
 
     val_share: ClassVar[float]
     """What is held out for validation unless `data.val_fraction` says otherwise."""
@@ -44,145 +45,6 @@ class HoldsOut(ABC):
     """The size above which that share is lowered."""
     unit: ClassVar[str] = "images"
     """What is held out, for messages."""
-
-    def __init__(self, config: DataConfig, saved: SavedSplit | None) -> None:
-        self.config, self.findings = config, Findings()
-        self.saved = None if saved is None else SavedSplit.model_validate(saved)
-        self.held: dict[str, SampleTable] = {}
-        """What was cut from the training images."""
-        self.trained_before: TrainedOn | None = None
-        """The images that the starting weights were trained on, which a new cut avoids."""
-        self.fold = Fold(config.fold or 0, config.folds) if config.folds else None
-
-    @abstractmethod
-    def _has(self, split: str) -> bool:
-        """Whether the data comes with this split."""
-
-    def cut(self, found: SampleTable, shares: dict[str, float], groups: np.ndarray | None) -> Masks:
-        """Choose the images to hold out. Those with the same hash in `groups` stay together."""
-        return cut_images(found.images, shares, self.config.split_seed, found.strata(), groups, self.fold)
-
-    def leaks(self, found: SampleTable, held: np.ndarray) -> Iterator[str]:
-        """Signs that a new cut has parted images which belong together."""
-        by = self.config.group_by
-        if named := list(likely_groups(found, held) if by is None and found.groups is None else ()):
-            yield from named
-        elif by is not False:
-            yield from near_copies(
-                found.images, held, as_range(getattr(self.config, "pixel_range", None)), found.groups is not None
-            )
-
-    def names(self, found: SampleTable) -> np.ndarray:
-        """For each image, the hash of the name under which a run remembers that it was held out."""
-        return name_hashes(found.images)
-
-    def _with_groups(self, name: str, found: SampleTable) -> SampleTable:
-        """Fills a set's group column by `data.group_by`, which wins over a pattern's."""
-        if (by := self.config.group_by) is None or by is False:
-            return found if by is None else replace(found, groups=None)
-        split, _, part = name.partition("/")
-        roots: Any = getattr(self.config, f"{split}_root", None) or self.config.root
-        groups = read_groups(by, found, Path((roots[part] if part else roots) or found.images.folder), split)
-        if len(loose := np.flatnonzero(groups == "")):
-            self.findings.warnings.append(
-                f"data.group_by={by} gives no group for {len(loose):,} {name} image(s), so each counts as a group of "
-                f"its own. One is {found.images.where(loose[0])}."
-            )
-        return replace(found, groups=groups)
-
-    def _hold_out(self, found: SampleTable, validates: bool) -> SampleTable:
-        """Put the sets that the data lacks into `held`, and return the rest."""
-        masks = (recalled := self._recall(found)) or self._cut_anew(found, validates)
-        self.held = {split: found.subset(mask) for split, mask in masks.items() if mask.any()}
-        if not masks:
-            return found
-        if (held := np.any(list(masks.values()), axis=0)).all():
-            raise RecipeError(f"{found.images.folder} has no images left but those that the run held out.")
-        if self.held and not recalled:
-            self.findings.warnings += self.leaks(found, held)
-        return found.subset(~held)
-
-    def _shares(self, found: SampleTable, validates: bool) -> dict[str, float]:
-        """What each split takes of the training data."""
-        config, default = self.config, min(self.val_share, self.most_val_images / len(found.images)) * validates
-        asked = {"val": config.val_fraction or default, "test": config.test_fraction}
-        shares = {split: share for split, share in asked.items() if share and not self._has(split)}
-        for split in asked:
-            if getattr(config, f"{split}_fraction") and split not in shares:
-                say(f"Note     data.{split}_fraction is not used, since the data has a {split} set.")
-        if self.fold:
-            if config.val_fraction:
-                warn("data.val_fraction has no effect with data.folds, since a fold is the validation set.")
-            shares = {"val": (1 - shares.get("test", 0)) / self.fold.count} | {
-                split: share for split, share in shares.items() if split != "val"
-            }
-        if sum(shares.values()) >= 1:
-            both = " and ".join(f"data.{split}_fraction={share:g}" for split, share in shares.items())
-            raise RecipeError(f"{both} leave nothing to train on.")
-        return shares
-
-    def _cut_anew(self, found: SampleTable, validates: bool) -> Masks:
-        shares, groups = self._shares(found, validates), found.groups
-        hashes = None if groups is None else group_hashes(groups, found.images)
-        masks = self._unseen(found, self.cut(found, shares, hashes), hashes) if shares else {}
-        for split in (split for split, mask in masks.items() if not mask.any()):
-            without = "trainer.limit_val_batches=0" if split == "val" else "data.test_fraction=0"
-            few = "different images" if groups is None else f"groups ({format_truncated(sorted(set(groups) - {''}))})"
-            self.findings.errors.append(
-                f"{found.images.folder} has too few {few} to hold out a {split} set. Name one with "
-                f"data.{split}_root=DIR, or train without one with {without}."
-            )
-        return masks
-
-    def _unseen(self, found: SampleTable, masks: Masks, groups: np.ndarray | None) -> Masks:
-        """The cut, with images that the starting weights know, and their groups, replaced by others of their class."""
-        if not self.trained_before:
-            return masks
-        units = np.arange(len(found.images)) if groups is None else groups
-        seen = np.isin(units, units[self.trained_before.among(found.images)])
-        held = np.any(list(masks.values()), axis=0)
-        # Folds cannot give way, or they would overlap.
-        if seen.all() or self.trained_before.sampled or (self.fold and (held & seen).any()):
-            warn("The starting weights were trained on images that are now held out, so the scores are too high.")
-            return masks
-        labels, free, order = found.strata(), ~seen & ~held, units.argsort(kind="stable")
-        for mask in masks.values():
-            wanted, lost = np.bincount(labels[mask]), np.unique(labels[mask & seen])
-            mask &= ~seen
-            for label in lost:
-                count = max(0, wanted[label] - (labels[mask] == label).sum())
-                others = np.isin(units, units[order[(free & (labels == label))[order]][:count]])
-                mask[others], free[others] = True, False
-        return masks
-
-    def _recall(self, whole: SampleTable) -> Masks:
-        """What the saved run held out, if this is the data that it was cut from."""
-        if not (self.saved and self.saved.held_names):
-            return {}
-        names = self.names(whole)
-        masks = self.saved.recall(whole.images, names, self.config.root)
-        for key, value in self.config.model_dump(include={*SPLIT_KEYS}, exclude_defaults=True).items():
-            if masks and value != (saved := self.saved.keys.get(key)):
-                raise RecipeError(f"data.{key} cannot change: the run's split is saved, with {saved}.")
-        for split, mask in masks.items():
-            if (count := len(np.unique(names[mask]))) < (then := self.saved.held_count(split)):
-                warn(f"{then - count:,} of the {then:,} {split} {self.unit} that the run held out are gone or renamed.")
-        return masks
-
-    def _saved_as(self, train: SampleTable, **more: Any) -> SavedSplit:
-        held = {split: (found.images, self.names(found)) for split, found in self.held.items()}
-        keys, groups = self.config.model_dump(include={*SPLIT_KEYS}), () if train.groups is None else train.groups
-        trained = TrainedOn.of(train.images, self.saved.trained.hash_version if self.saved else HASH_VERSION)
-        return SavedSplit.of(trained, held, groups, root=self.config.root, keys=keys, **more)
-
-
-class Splits(HoldsOut):
-    """Reads the splits that a command asks for. A task supplies `walker_type`, and perhaps a `cut` of its own.
-
-    Sets go by name: `train`, `val` or `test`, with `/SET` after it where a split has several. What is wrong but
-    need not stop the reading goes to `findings`.
-    """
-
     walker_type: ClassVar[type[Walker] | None] = None
     noun: ClassVar[str] = "set"
     """What data lacks when it has no usable split."""
@@ -193,7 +55,13 @@ class Splits(HoldsOut):
 
     def __init__(self, config: DataConfig, saved: SavedSplit | None = None, test_as_val: bool = False) -> None:
         """`saved` is from a run that is resumed or scored. `test_as_val` lets a test set stand in for a lacking one."""
-        super().__init__(config, saved)
+        self.config, self.findings = config, Findings()
+        self.saved = None if saved is None else SavedSplit.model_validate(saved)
+        self.held: dict[str, SampleTable] = {}
+        """What was cut from the training images."""
+        self.trained_before: TrainedOn | None = None
+        """The images that the starting weights were trained on, which a new cut avoids."""
+        self.fold = Fold(config.fold or 0, config.folds) if config.folds else None
         self.test_as_val = self.saved.test_as_val if self.saved else test_as_val
         self._fingerprints: dict[str, str] = {}
         self._scored_whole = False
@@ -209,9 +77,9 @@ class Splits(HoldsOut):
 
     def examine(self, found: SampleTable, root: str | None) -> None:
         """Looks for signs that the set is not what it was taken for."""
-        self.labels_summary = found.summary() if found.kind else None
         options = ReadOptions.of(self.config, ignore, kind=self.walker_type and self.walker_type.kind)
         examine(found, Path(root) if root else None, options, self.findings)
+        self.labels_summary = found.summary() if found.kind else None
 
     @cached_property
     def _readers(self) -> Sets:
@@ -256,7 +124,7 @@ class Splits(HoldsOut):
         return RecipeError(f"data.root={self.config.root or 'the Dataset'} has no {split} {self.noun}. {fixes[split]}")
 
     def read(self, splits: Collection[str]) -> dict[str, SampleTable]:
-        with self.findings.explaining(), self.findings.accounting():
+        with self.findings.explaining():
             sets = {"train": self.train_set("val" in splits)} if "train" in splits else {}
             for split in (split for split in splits if split != "train"):
                 sets |= self._beside(sets["train"], split) if "train" in sets else self._for_scoring(split)
@@ -273,30 +141,32 @@ class Splits(HoldsOut):
         return sets
 
     def read_all(self, validates: bool) -> dict[str, SampleTable]:
-        """For `check`: all that a run would read, and the test set. A set that fails does not hide the others."""
+        """Reads all that a run would, and the test set, for `check`. A set that fails does not hide the others."""
         sets: dict[str, SampleTable] = {}
         with self.findings.accounting():
-            with self.findings.listing():
-                sets["train"] = self.train_set(validates)
-            for split in ("val", "test"):
+            for split in ("train", "val", "test"):
                 with self.findings.listing():
-                    if split in self.held or (self._has(split) and not self._is_stand_in(split)):
-                        sets |= self._beside(sets["train"], split) if "train" in sets else self._given(split)
+                    sets |= {split: self.train_set(validates)} if split == "train" else self._if_there(split, sets)
         return self._checked(sets)
 
     def read_given(self) -> dict[str, SampleTable]:
-        """For `audit`: every set that the data comes with, even if none is for training. Nothing is cut."""
-        sets: dict[str, SampleTable] = {}
-        with self.findings.explaining(), self.findings.accounting():
-            if self._has("train") or not self._readers:
-                sets = self._given("train")
-                self.examine(sets["train"], self.config.root)
-            for split in ("val", "test"):
-                if self._has(split) and not self._is_stand_in(split):
-                    sets |= self._beside(sets["train"], split) if "train" in sets else self._given(split)
+        """Reads every set that the data comes with, for `audit`, even if none is for training. Nothing is cut."""
+        with self.findings.explaining():
+            sets = self._given("train") if self._has("train") or not self._readers else {}
+            for found in sets.values():
+                self.examine(found, self.config.root)
+            sets |= self._if_there("val", sets) | self._if_there("test", sets)
             first = next(iter(sets))
             sets[first] = self._with_groups(first, sets[first])
         return self._checked(sets)
+
+    def _if_there(self, split: str, sets: Mapping[str, SampleTable]) -> dict[str, SampleTable]:
+        """Returns a split's sets, unless the data lacks it or it is only another name for the validation set."""
+        is_separate = split == "val" or self.config.val_root or self.config.test_root
+        is_own = self._has(split) and (is_separate or self._readers[split] is not self._readers.get("val"))
+        if is_own or split in self.held:
+            return self._beside(sets["train"], split) if "train" in sets else self._given(split)
+        return {}
 
     def _checked(self, sets: dict[str, SampleTable]) -> dict[str, SampleTable]:
         """Gives the scored sets their groups, and reports the groups that the data's own splits part."""
@@ -322,12 +192,8 @@ class Splits(HoldsOut):
         if failures:
             warn(f"Skipping {len(failures):,} of the {len(found):,} {name} images.\n{first_few(failures.values())}")
         found = found.subset(~np.isin(np.arange(len(found)), list(failures)))
-        return replace(found, queries=self.readable(f"{name} query", found.queries)) if found.queries else found
-
-    def _is_stand_in(self, split: str) -> bool:
-        """Whether the split is only another name for one of the others."""
-        separate = self.config.val_root or self.config.test_root
-        return split == "test" and not separate and self._readers["test"] is self._readers.get("val")
+        sides = {side: table for side in ("queries", "gallery") if (table := getattr(found, side))}
+        return replace(found, **{side: self.readable(f"{name} {side}", table) for side, table in sides.items()})
 
     def origin(self) -> str:
         """For a summary: where the sets came from, if the data does not have them."""
@@ -336,12 +202,10 @@ class Splits(HoldsOut):
         if self.held:
             fold = f" (fold {self.fold.index} of {self.fold.count})" if self.fold else ""
             held = " and ".join(split + fold * (split == "val") for split in self.held)
-            return f"; {held} held out{self._by_groups()} with data.split_seed={self.config.split_seed}"
+            names = sorted(set(self.uncut.groups) - {""}) if self.uncut and self.uncut.groups is not None else []
+            groups = f" from {len(names):,} groups ({format_truncated(names, 3)})" if names else ""
+            return f"; {held} held out{groups} with data.split_seed={self.config.split_seed}"
         return "; val is the test set" if self.test_as_val and not self.config.val_root else ""
-
-    def _by_groups(self) -> str:
-        names = sorted(set(self.uncut.groups) - {""}) if self.uncut and self.uncut.groups is not None else []
-        return f" from {len(names):,} groups ({format_truncated(names, 3)})" if names else ""
 
     def record(self, train: SampleTable) -> SavedSplit:
         """What the run saves of this division."""
@@ -349,7 +213,11 @@ class Splits(HoldsOut):
         for name, now in self._fingerprints.items():
             if then.get(name, now) != now:
                 warn(f"The {name} set has other images than the run started with, so earlier scores do not compare.")
-        return self._saved_as(train, test_as_val=self.test_as_val, scored=self._fingerprints)
+        held = {split: (found.images, self.names(found)) for split, found in self.held.items()}
+        trained = TrainedOn.of(train.images, self.saved.trained.hash_version if self.saved else HASH_VERSION)
+        more = {"root": self.config.root, "keys": self.config.model_dump(include={*SPLIT_KEYS})}
+        groups = () if train.groups is None else train.groups
+        return SavedSplit.of(trained, held, groups, test_as_val=self.test_as_val, scored=self._fingerprints, **more)
 
     # Training
 
@@ -404,12 +272,120 @@ class Splits(HoldsOut):
         self._scored_whole = True
         return {split: whole}
 
+    # Holding out
+
+    def cut(self, found: SampleTable, shares: dict[str, float], groups: np.ndarray | None) -> Masks:
+        """Choose the images to hold out. Those with the same hash in `groups` stay together."""
+        return cut_images(found.images, shares, self.config.split_seed, found.strata(), groups, self.fold)
+
+    def leaks(self, found: SampleTable, held: np.ndarray) -> Iterable[str]:
+        """Returns signs that a new cut has parted images which belong together."""
+        by, pixel_range = self.config.group_by, as_range(getattr(self.config, "pixel_range", None))
+        named = list(likely_groups(found, held)) if by is None and found.groups is None else []
+        return named if named or by is False else near_copies(found.images, held, pixel_range, found.groups is not None)
+
+    def names(self, found: SampleTable) -> np.ndarray:
+        """For each image, the hash of the name under which a run remembers that it was held out."""
+        return name_hashes(found.images)
+
+    def _with_groups(self, name: str, found: SampleTable) -> SampleTable:
+        """Fills a set's group column by `data.group_by`, which wins over a pattern's."""
+        if (by := self.config.group_by) is None or by is False:
+            return found if by is None else replace(found, groups=None)
+        split, _, part = name.partition("/")
+        roots: Any = getattr(self.config, f"{split}_root", None) or self.config.root
+        groups = read_groups(by, found, Path((roots[part] if part else roots) or found.images.folder), split)
+        if len(loose := np.flatnonzero(groups == "")):
+            self.findings.warnings.append(
+                f"data.group_by={by} gives no group for {len(loose):,} {name} image(s), so each counts as a group of "
+                f"its own. One is {found.images.where(loose[0])}."
+            )
+        return replace(found, groups=groups)
+
+    def _hold_out(self, found: SampleTable, validates: bool) -> SampleTable:
+        """Put the sets that the data lacks into `held`, and return the rest."""
+        masks = (recalled := self._recall(found)) or self._cut_anew(found, validates)
+        self.held = {split: found.subset(mask) for split, mask in masks.items() if mask.any()}
+        if not masks:
+            return found
+        if (held := np.any(list(masks.values()), axis=0)).all():
+            raise RecipeError(f"{found.images.folder} has no images left but those that the run held out.")
+        if self.held and not recalled:
+            self.findings.warnings += self.leaks(found, held)
+        return found.subset(~held)
+
+    def _shares(self, found: SampleTable, validates: bool) -> dict[str, float]:
+        """What each split takes of the training data."""
+        config, default = self.config, min(self.val_share, self.most_val_images / len(found.images)) * validates
+        asked = {"val": config.val_fraction or default, "test": config.test_fraction}
+        shares = {split: share for split, share in asked.items() if share and not self._has(split)}
+        for split in asked:
+            if getattr(config, f"{split}_fraction") and split not in shares:
+                say(f"Note     data.{split}_fraction is not used, since the data has a {split} set.")
+        if self.fold:
+            if config.val_fraction:
+                warn("data.val_fraction has no effect with data.folds, since a fold is the validation set.")
+            shares.pop("val", None)
+            shares = {"val": (1 - shares.get("test", 0)) / self.fold.count} | shares
+        if sum(shares.values()) >= 1:
+            both = " and ".join(f"data.{split}_fraction={share:g}" for split, share in shares.items())
+            raise RecipeError(f"{both} leave nothing to train on.")
+        return shares
+
+    def _cut_anew(self, found: SampleTable, validates: bool) -> Masks:
+        shares, groups = self._shares(found, validates), found.groups
+        hashes = None if groups is None else group_hashes(groups, found.images)
+        masks = self._unseen(found, self.cut(found, shares, hashes), hashes) if shares else {}
+        for split in (split for split, mask in masks.items() if not mask.any()):
+            without = "trainer.limit_val_batches=0" if split == "val" else "data.test_fraction=0"
+            few = "different images" if groups is None else f"groups ({format_truncated(sorted(set(groups) - {''}))})"
+            self.findings.errors.append(
+                f"{found.images.folder} has too few {few} to hold out a {split} set. Name one with "
+                f"data.{split}_root=DIR, or train without one with {without}."
+            )
+        return masks
+
+    def _unseen(self, found: SampleTable, masks: Masks, groups: np.ndarray | None) -> Masks:
+        """The cut, with images that the starting weights know, and their groups, replaced by others of their class."""
+        if not self.trained_before:
+            return masks
+        units = np.arange(len(found.images)) if groups is None else groups
+        seen = np.isin(units, units[self.trained_before.among(found.images)])
+        held = np.any(list(masks.values()), axis=0)
+        # Folds cannot give way, or they would overlap.
+        if seen.all() or self.trained_before.sampled or (self.fold and (held & seen).any()):
+            warn("The starting weights were trained on images that are now held out, so the scores are too high.")
+            return masks
+        labels, free, order = found.strata(), ~seen & ~held, units.argsort(kind="stable")
+        for mask in masks.values():
+            wanted, lost = np.bincount(labels[mask]), np.unique(labels[mask & seen])
+            mask &= ~seen
+            for label in lost:
+                count = max(0, wanted[label] - (labels[mask] == label).sum())
+                others = np.isin(units, units[order[(free & (labels == label))[order]][:count]])
+                mask[others], free[others] = True, False
+        return masks
+
+    def _recall(self, whole: SampleTable) -> Masks:
+        """What the saved run held out, if this is the data that it was cut from."""
+        if not (self.saved and self.saved.held_names):
+            return {}
+        names = self.names(whole)
+        masks = self.saved.recall(whole.images, names, self.config.root)
+        for key, value in self.config.model_dump(include={*SPLIT_KEYS}, exclude_defaults=True).items():
+            if masks and value != (saved := self.saved.keys.get(key)):
+                raise RecipeError(f"data.{key} cannot change: the run's split is saved, with {saved}.")
+        for split, mask in masks.items():
+            if (count := len(np.unique(names[mask]))) < (then := self.saved.held_count(split)):
+                warn(f"{then - count:,} of the {then:,} {split} {self.unit} that the run held out are gone or renamed.")
+        return masks
+
 
 def read_for_pack(walker_type: type[Walker], root: Path, skip_missing: bool, keys: Any) -> dict[str, SampleTable]:
     """Returns every labelled set as the data has it, with the columns that may hold groups as `others`."""
     findings, sets = Findings(), {}
     walker = walker_type(keys, findings, "input")
-    with findings.explaining(), findings.accounting():
+    with findings.explaining():
         for name, read in walker.find(root).items():
             found, by = read(), walker.options.group_by
             columns = {title: found.column(title) for title in found.images.column_names() if is_group_title(title)}

@@ -21,10 +21,10 @@ from lightning_recipes.core.predictor import as_list, path_of
 from lightning_recipes.data.findings import Report, refuse
 from lightning_recipes.data.formats.finding import stored_files, within_shard
 from lightning_recipes.data.images import ImageSource
-from lightning_recipes.data.labels.columns import read_table
 from lightning_recipes.data.labels.rows import RowMatcher
-from lightning_recipes.data.labels.sheets import TABLE_SUFFIXES
+from lightning_recipes.data.labels.tables import read_table
 from lightning_recipes.data.listing import (
+    TABLE_SUFFIXES,
     FileList,
     StoredFiles,
     existing_folder,

@@ -13,19 +13,16 @@ from lightning_recipes.classification.imagenet import as_synsets
 from lightning_recipes.classification.layouts.published import (
     find_cifar,
     find_solution,
-    is_numbered,
     read_solution,
     with_class_names,
 )
-from lightning_recipes.data.checks import Folder, split_of_table
 from lightning_recipes.data.findings import Findings, as_keys
-from lightning_recipes.data.labels.columns import LabelFile
 from lightning_recipes.data.labels.rows import LabelFiles
-from lightning_recipes.data.labels.sheets import Sheet
-from lightning_recipes.data.listing import FileList, image_files, subfolders
+from lightning_recipes.data.labels.tables import LabelFile, Sheet
+from lightning_recipes.data.listing import FileList, Folder, image_files, split_of_table, subfolders
 from lightning_recipes.data.scanning import content_hashes
 from lightning_recipes.data.splits.reader import Splits
-from lightning_recipes.data.table import SampleTable, Sets, joined, split_cells, tidy
+from lightning_recipes.data.table import JOINER, SampleTable, Sets, joined, split_cells, tidy
 from lightning_recipes.data.walker import Walker, splits_among
 
 _TABLE_NAMES = ("labels", "label", "annotations", "metadata", "_classes")
@@ -58,34 +55,27 @@ class ClassWalker(Walker):
         return test.folders[0] in train if len(train) > 1 else not _NO_CLASS.fullmatch(test.folders[0])
 
     def read_folder(self, folder: Folder, subfolders: Sequence[str], split: str) -> SampleTable:
-        if len(subfolders) > 1 and all(_has_splits(folder.path / name) for name in subfolders):
-            raise RecipeError(
-                f"Each folder in {folder.path} has splits of its own, whose images would be mixed. If those folders "
-                f"are the classes, add {as_keys(pattern='{label}/{split}/**')}"
-            )
-        counts = np.zeros(len(subfolders), np.int64)
+        path, counts = folder.path, np.zeros(len(subfolders), np.int64)
+        if len(subfolders) > 1 and all(_has_splits(path / name) for name in subfolders):
+            fix = f"If those folders are the classes, add {as_keys(pattern='{label}/{split}/**')}"
+            raise RecipeError(f"Each folder in {path} has splits of its own, whose images would be mixed. {fix}")
 
         def names() -> Iterator[str]:
             for position, name in enumerate(subfolders):
-                for file in image_files(folder.path / name, f"{name}/"):
+                for file in image_files(path / name, f"{name}/"):
                     counts[position] += 1
                     yield file
 
-        if not (files := FileList(folder.path, names())):
-            fix = f" If their names start with the label, as cat.1.jpg does, add {as_keys(pattern='{label}.*.*')}"
-            raise RecipeError(
-                f"{folder.path} holds {'images but no labels' if folder.images else 'no images'}. Expected "
-                f"{folder.path / 'CLASS' / 'IMAGE'}, or a labels.csv with the columns path and label."
-                + fix
-                * bool(folder.images)
-            )
-        empty = [subfolders[position] for position in np.flatnonzero(counts == 0).tolist()]
-        (self.findings.errors if split == "train" else self.findings.notes).extend(
-            f"The class folder {folder.path / name} holds no images. If that is right, add {as_keys(leave_out=[name])}"
-            for name in empty
-            if name not in self.options.leave_out
-        )
-        self.note_unlabelled(folder.path, folder.images)
+        if not (files := FileList(path, names())):
+            expected = f"Expected {path / 'CLASS' / 'IMAGE'}, or a labels.csv with the columns path and label."
+            fix = f"If their names start with the label, as cat.1.jpg does, add {as_keys(pattern='{label}.*.*')}"
+            lack = f"images but no labels. {expected} {fix}" if folder.images else f"no images. {expected}"
+            raise RecipeError(f"{path} holds {lack}")
+        empty = [name for name, count in zip(subfolders, counts, strict=True) if not (count or self.is_left_out(name))]
+        for name in empty:
+            line = f"The class folder {path / name} holds no images. If that is right, add {as_keys(leave_out=[name])}"
+            (self.findings.errors if split == "train" else self.findings.notes).append(line)
+        self.note_unlabelled(path, folder.images)
         return SampleTable(files, list(subfolders), np.repeat(np.arange(len(subfolders), dtype=np.int32), counts))
 
     def leading_tables(self, top: Folder, folder: Folder | None, split: str | None) -> list[Path]:
@@ -99,7 +89,9 @@ class ClassWalker(Walker):
     def read_labels(self, table: Path | Sheet, is_keyed: bool = True, order: Sequence[str] | None = None) -> LabelFile:
         is_tiny_imagenet = isinstance(table, Path) and table.name.lower() == "val_annotations.txt"
         boxes = ["left", "top", "right", "bottom"] * is_tiny_imagenet
-        return super().read_labels(table, is_keyed, ["path", *["label"] * bool(self.options.kind), *boxes])
+        file = super().read_labels(table, is_keyed, ["path", *["label"] * bool(self.options.kind), *boxes])
+        self.findings.notes += _near_twins(file, self.options.multi_label) if self.options.kind else ()
+        return file
 
     def completed(self, files: LabelFiles, top: Folder, folders: Mapping[str, Folder]) -> LabelFiles:
         files, flat = dict(files), folders.get("val", None if files or folders else top)
@@ -109,13 +101,10 @@ class ClassWalker(Walker):
         classes = folders["train"].folders if "train" in folders else []
         return {split: with_class_names(file, files.get("train"), classes) for split, file in files.items()}
 
-    def from_label_files(self, table: SampleTable, files: LabelFiles) -> SampleTable:
-        for file in files.values() if table.kind else ():
-            self.findings.notes += _near_twins(file, self.options.multi_label) if file.path == table.source else ()
-        return replace(table, numbered=bool(table.kind) and all(map(is_numbered, files.values())))
-
     def finish(self, table: SampleTable) -> SampleTable:
         names = list(map(tidy, as_synsets(table.classes) if table.stated else table.classes))
+        is_single = not (self.options.multi_label or self.options.is_for_pack)
+        names = [name.removesuffix(JOINER) for name in names] if is_single else names
         table = replace(table.renamed(names), stated=names if table.stated else ())
         if self.options.multi_label:
             table = _as_tags(table, self.known_tags)
@@ -128,15 +117,14 @@ def _has_splits(folder: Path) -> bool:
 
 
 def _near_twins(file: LabelFile, multi_label: bool) -> Iterator[str]:
-    cells, spellings = list(dict.fromkeys(file.columns["label"])), dict[str, str]()
-    seen = set[str]()
+    cells, spellings = list(dict.fromkeys(file.columns["label"])), defaultdict[str, dict[str, str]](dict)
     for cell, labels in zip(cells, split_cells(cells) if multi_label else ([cell] for cell in cells), strict=True):
-        for label in (label for label in labels if label not in seen):
-            seen.add(label)
-            other = spellings.setdefault(label.casefold().removesuffix(".0"), label)
-            if other != label and len(label) > 1:  # In a set of letters, `a` and `A` do differ.
-                where = file.where(file.columns["label"].index(cell))
-                yield f"{where}: {label} and {other} count as two classes. Spell them alike."
+        for label in (label for label in labels if not (len(label) == 1 and label.isalpha())):  # `a` and `A` do differ.
+            spellings[label.casefold().removesuffix(".0")].setdefault(label, cell)
+    for (first, _), *others in (each.items() for each in spellings.values()):
+        for label, cell in others:
+            where = file.where(file.columns["label"].index(cell))
+            yield f"{where}: {label} and {first} count as two classes. Spell them alike."
 
 
 def _as_tags(table: SampleTable, known: Collection[str]) -> SampleTable:
@@ -178,7 +166,7 @@ class ClassificationSplits(Splits):
         if len(found.classes) == 1:
             folder = found.images.folder / found.classes[0]
             if folder.is_dir() and len(subfolders(folder)) > 1:
-                fix = f"If its folders are the classes, make it data.root: {as_keys(root=folder)}"
+                fix = f"If its folders are the classes, make it the root with {as_keys(root=folder)}"
                 raise RecipeError(f"The only class is {folder}. {fix}")
             self.findings.notes.append(f"The training set has only one class, {found.classes[0]}.")
         return found
