@@ -192,9 +192,9 @@ CASES = {
         | sheet(
             "train.csv",
             "Path,Age,No Finding,Edema",
-            *(f"X/train/patient{p}/{n}.png,{p}{n},{'1.0,' if n else ',1.0'}" for p in (1, 2) for n in (0, 1)),
+            *(f"X/train/patient{p}/{n}.png,{p}{n},{'1.0,1.0' if n else ',1.0'}" for p in (1, 2) for n in (0, 1)),
         ),
-        {"To use the labels there, add": "train: Edema 2, No Finding 2"},
+        {"To use the labels there, add": "train: Edema 2, Edema|No Finding 2"},
     ),
     "lists of products": Case(
         images("bike/a{}.png", "mug/b{}.png", "fan/c{}.png", "lamp/d{}.png")

@@ -89,7 +89,8 @@ def test_a_csv_with_splits_and_named_cameras(tmp_path):
 
 
 def test_every_bad_row_of_a_csv_is_reported(tmp_path):
-    write_identities(tmp_path, 5)
+    for person, shot in np.ndindex(5, 3):  # With one pattern of noise, they would be tinted copies.
+        write_image(tmp_path / f"person {person}" / f"{shot}.png", person, seed=person)
     rows = [f"{path.relative_to(tmp_path)},{path.parent.name}" for path in sorted(tmp_path.glob("*/*"))]
     (tmp_path / "x.csv").write_text("\n".join(["path,identity", *rows, "gone.png,a", "person 0/0.png,b", "1.png,c"]))
     problems = check("demo_reid", {"data.root": tmp_path, "data.batch_size": 8}).problems
