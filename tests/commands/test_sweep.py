@@ -1,4 +1,5 @@
 import csv
+import shutil
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,20 @@ def test_cross_validation_closes_with_its_mean_and_a_page(colours):
     assert (status, Run("sweep/0").result.direction) == (0, "min")
     assert Path("job.log").read_text().splitlines()[-2].split()[:3] == ["2", "val/loss", mean]
     assert all(text in Path("sweep/report.html").read_text() for text in (mean, "data.fold=1"))
+
+
+def test_a_photo_that_is_added_between_folds_is_named_in_place_of_the_mean(colours):
+    root = shutil.copytree(colours, Path("photos").absolute())
+    add = {
+        "_target_": "support.runs.CopyAfterFit",
+        "source": root / "val/red/000.png",
+        "target": root / "train/red/new.png",
+    }
+    keys = [f"callbacks.add.{key}={value}" for key, value in add.items()]
+    sweep(root, "data.folds=2", "data.fold=range(2)", "trainer.max_epochs=1", *keys)
+    means, _, warning = Path("job.log").read_text().rpartition("Sweep folder")
+    assert means.splitlines()[-1].split() == ["2", "val/top1"]
+    assert "The data changed between runs" in warning
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@ import inspect
 import os
 import pickle
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -86,6 +87,16 @@ class SignalAt(pl.Callback):
         last_rank = trainer.global_rank == trainer.world_size - 1
         if trainer.global_step == self.step and module.ends_step(batch_idx) and last_rank:
             os.kill(os.getpid(), self.number)
+
+
+class CopyAfterFit(pl.Callback):
+    """Adds a file to the data, as someone might between the jobs of a sweep."""
+
+    def __init__(self, source, target):
+        self.source, self.target = source, target
+
+    def on_fit_end(self, trainer, module):
+        shutil.copy(self.source, self.target)
 
 
 class CrashAt(pl.Callback):

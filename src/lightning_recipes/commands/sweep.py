@@ -164,6 +164,8 @@ def close_sweep(folder: Path, outputs: Outputs, start: str, with_page: bool) -> 
     ]
     tables = [[[*header, ""], *rows], *([_means(ranking)] if ranking.repeated else [])]
     say("\n" + "\n\n".join(map(text_table, tables)) + f"\nSweep folder: {folder}")
+    for warning in ranking.warnings:
+        warn(warning)
     return trials
 
 
