@@ -15,27 +15,27 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from benchmarks.common import parser, print_table
 from lightning_recipes import audit
 from lightning_recipes.base.text import write_csv
-from lightning_recipes.classification.audit import Describer, Pooled, read_pooled
+from lightning_recipes.classification.audit import describe_images, read_pooled
 from lightning_recipes.classification.facts import ClassificationFacts
+from lightning_recipes.data.table import SampleTable
 from lightning_recipes.engine.models import open_model
 
 WRONG, SEEDS, DEPTHS = 50, (0, 1, 2), (50, 100)
 
 
-def read(root: Path) -> tuple[Pooled, np.ndarray]:
+def read(root: Path) -> tuple[SampleTable, np.ndarray]:
     model = open_model(None, "finetune_frozen", {"data.root": root}, False)
-    config = model.task.config
-    data = read_pooled(config.data)
-    network = model.task.initial_network(model.spec, ClassificationFacts(classes=data.labelled.classes))
-    describer = Describer(network, model.spec, config.model.args, torch.device("cpu"))
-    return data, describer.describe(data.labelled.images, 32, 0)[1].numpy()
+    data = read_pooled(model.config.data)
+    network = model.task.initial_network(model.spec, ClassificationFacts(classes=data.classes))
+    described = describe_images(data.images, network, model.spec, model.config.model.args, torch.device("cpu"), 32, 0)
+    return data, described["features"].numpy()
 
 
-def by_audit(data: Pooled, labels: np.ndarray) -> np.ndarray:
+def by_audit(data: SampleTable, labels: np.ndarray) -> np.ndarray:
     with tempfile.TemporaryDirectory() as scratch:
-        table, names = Path(scratch, "labels.csv"), np.array(data.labelled.classes)[labels]
-        write_csv(table, ["path", "label", "split"], zip(data.paths, names, data.splits, strict=True))
-        positions = {path: position for position, path in enumerate(data.paths)}
+        table, names = Path(scratch, "labels.csv"), np.array(data.classes)[labels]
+        write_csv(table, ["path", "label", "split"], zip(data.paths(), names, data.split_names(), strict=True))
+        positions = {path: position for position, path in enumerate(data.paths())}
         with (audit(None, {"data.root": table}, output=Path(scratch, "audit")) / "labels.csv").open() as file:
             return np.array([positions[row["path"]] for row in csv.DictReader(file)])
 
@@ -54,10 +54,10 @@ def by_rivals(features: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]
 
 def main() -> None:
     data, features = read(parser(__doc__).parse_args().data / "clothes")
-    count, found = len(data.labelled.classes), {}
+    count, found = len(data.classes), {}
     for seed in SEEDS:
-        generator, labels = np.random.default_rng(seed), data.labelled.labels.copy()
-        wrong = generator.choice(np.flatnonzero(data.splits == "train"), WRONG, replace=False)
+        generator, labels = np.random.default_rng(seed), data.labels.copy()
+        wrong = generator.choice(np.flatnonzero(data.split_names() == "train"), WRONG, replace=False)
         labels[wrong] = (labels[wrong] + generator.integers(1, count, WRONG)) % count
         for name, ranking in ({"audit": by_audit(data, labels)} | by_rivals(features, labels)).items():
             found.setdefault(name, []).append([np.isin(ranking[:depth], wrong).sum() for depth in DEPTHS])

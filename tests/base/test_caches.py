@@ -201,7 +201,7 @@ def test_a_damaged_row_of_features_is_computed_again(row, monkeypatch, capsys):
 
 @pytest.mark.parametrize("kind", [Pixels, Parquet, Features])
 def test_a_run_says_so_before_it_writes_much(kind, monkeypatch, capsys):
-    for module in ("base.cache", "classification.feature_cache"):
+    for module in ("base.cache", "networks.features"):
         monkeypatch.setattr(f"lightning_recipes.{module}.ANNOUNCED_BYTES", 100)
     cache = kind(monkeypatch)
     for is_cold in (True, False):

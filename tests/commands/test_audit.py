@@ -249,7 +249,7 @@ def test_the_smallest_sets(numbers, message, tmp_path):
 
 
 def test_outliers_are_scikit_learns_and_copies_do_not_hide_one(monkeypatch):
-    monkeypatch.setattr(auditing, "_CELLS", 5000)
+    monkeypatch.setattr(auditing, "_QUERIES", 25)
     features = np.random.default_rng(0).normal(1, 0.3, (200, 32)).astype(np.float32)
     features[7, :16] *= -1
     expected = NearestNeighbors(n_neighbors=5, metric="cosine").fit(features).kneighbors()[0][:, -1]

@@ -13,8 +13,8 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
 from lightning_recipes import RecipeError, load
-from lightning_recipes.classification.networks import all_logits
 from lightning_recipes.data.images import for_scoring
+from lightning_recipes.networks.features import all_logits
 from lightning_recipes.networks.zoo import find_architecture
 from lightning_recipes.schema.recipe import ModelConfig
 from support.zoos import PROCESSOR_SETTINGS, TINY, photo, shaken

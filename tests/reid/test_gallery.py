@@ -16,8 +16,9 @@ from torch.nn import functional
 
 from lightning_recipes import RecipeError, evaluate, export, load, predict
 from lightning_recipes.cli import main
+from lightning_recipes.networks import features
 from lightning_recipes.reid import Embedding, IdentityGallery, Reidentifier
-from lightning_recipes.reid.gallery import search, storage
+from lightning_recipes.reid.gallery import storage
 from lightning_recipes.reid.gallery.gallery import identities_in_names
 from support.reid import train_tiny, write_identities, write_image, write_market
 from support.runs import REPOSITORY
@@ -257,8 +258,8 @@ def test_python_code_adds_removes_matches_and_saves(run, other, people):
 @pytest.mark.parametrize("threads", [2, 1])
 @pytest.mark.parametrize("top_k", [1, 3, 20, 500])
 def test_the_search_is_exact(top_k, threads, monkeypatch):
-    for name, value in (("BLOCK", 22), ("_GROUP", 4), ("_QUERIES", 7)):
-        monkeypatch.setattr(search, name, value)
+    for name, value in (("_BLOCK", 22), ("_GROUP", 4), ("_QUERIES", 7)):
+        monkeypatch.setattr(features, name, value)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     generator = torch.Generator().manual_seed(0)
@@ -266,7 +267,7 @@ def test_the_search_is_exact(top_k, threads, monkeypatch):
     kept = torch.randperm(211, generator=generator)[:190]
     vectors = (storage.Vectors.of(first.numpy()) + storage.Vectors.of(second.numpy())).subset(kept.numpy())
     expected = (queries @ torch.cat([first, second])[kept].T).topk(min(top_k, 190))
-    torch.testing.assert_close(search.nearest_rows(queries, vectors, top_k), tuple(expected))
+    torch.testing.assert_close(features.nearest_rows(queries, vectors, top_k), tuple(expected))
 
 
 def test_a_rate_needs_enough_validation_scores_of_this_very_model(run, market, people, capsys):

@@ -114,7 +114,7 @@ def test_blocks_shared_among_threads_give_one_threads_steps(rate, budget, monkey
             results.append([head.weight, features.grad, head.eval()(features, torch.arange(4)).loss])
         with ThreadPoolExecutor() as pool:
             assert torch.get_num_threads() == pool.submit(torch.get_num_threads).result() == threads
-    assert any(thread.name.startswith("lane") for thread in threading.enumerate())
+    assert any(thread.name.startswith("blocks") for thread in threading.enumerate())
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 

@@ -1,6 +1,6 @@
 """Finding a data set's wrong labels, near-duplicates and outliers from a network's features."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.data import default_collate
 
 from lightning_recipes.base.console import progress, say, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
@@ -17,9 +18,7 @@ from lightning_recipes.base.text import write_csv
 from lightning_recipes.base.workers import in_workers
 from lightning_recipes.classification.config import ClassificationDataConfig
 from lightning_recipes.classification.data import ClassificationDataModule
-from lightning_recipes.classification.feature_cache import FeatureCache
 from lightning_recipes.classification.layouts.walker import ClassificationSplits
-from lightning_recipes.classification.networks import logits_and_features
 from lightning_recipes.classification.probe import choose_penalty, fit_linear
 from lightning_recipes.classification.samples import class_positions
 from lightning_recipes.data.findings import first_few
@@ -29,10 +28,28 @@ from lightning_recipes.data.scanning import SAMPLED, conversion_losses
 from lightning_recipes.data.splits.copies import NEAR_COPY, Pairs, find_copies, signature
 from lightning_recipes.data.splits.holdout import components, deal_folds
 from lightning_recipes.data.table import SampleTable, joined
-from lightning_recipes.networks.probing import choose_memory_format, output_of
+from lightning_recipes.networks.features import (
+    FeatureCache,
+    extract_features,
+    find_head,
+    logits_and_features,
+    nearest_rows,
+)
+from lightning_recipes.networks.probing import choose_memory_format
 from lightning_recipes.schema.spec import InputSpec, as_range
 
+TABLES = ("labels.csv", "duplicates.csv", "outliers.csv", "groups.csv")
+FOLDS = 5
+
 _NO_CUT = {"val_fraction": None, "test_fraction": 0, "folds": None, "fold": None}
+_MOST_FOR_PENALTY = 4000
+_NEIGHBOURS, _CLOSENESS, _LEAST_COSINE = 20, 0.15, 0.9
+"""A near-duplicate lies at this share of the distance to the twentieth neighbour, or closer."""
+_SMALL_CLUSTER = 10
+_OUTLIER_NEIGHBOUR = 5
+_QUERIES = 4096
+
+# Reading the images
 
 
 def read_pooled(config: ClassificationDataConfig) -> SampleTable:
@@ -50,73 +67,69 @@ def read_pooled(config: ClassificationDataConfig) -> SampleTable:
     return pooled.take(np.sort(np.unique(pooled.paths(), return_index=True)[1]))
 
 
-class Describer:
-    """Reads images through the cache that `head.fit` uses, so neither computes what the other has."""
+def describe_images(
+    images: ImageList,
+    network: nn.Module,
+    spec: InputSpec,
+    arguments: object,
+    device: torch.device,
+    batch_size: int,
+    workers: int,
+) -> dict[str, Tensor]:
+    """Returns the `index`, `features` and `signature` of each image that can be read.
 
-    def __init__(self, network: nn.Module, spec: InputSpec, arguments: object, device: torch.device) -> None:
-        """`arguments` are the recipe's `model.args`."""
-        self.network, self.spec, self.device = network.to(device).eval(), spec, device
-        self.normalize = choose_memory_format(network, spec)
-        self.cache = FeatureCache.of(network, _head_name(network, spec), spec, arguments)
+    The cache is the one that `head.fit` uses. `arguments` are the recipe's `model.args`, which are part of its key.
+    """
+    normalize = choose_memory_format(network.to(device).eval(), spec)
+    head = find_head(network, normalize(spec.example().to(device)))
+    cache, problems = FeatureCache.of(network, head.name if head else None, spec, arguments), []
+    chunks = [range(len(images))[start : start + batch_size] for start in range(0, len(images), batch_size)]
 
-    def describe(self, images: ImageList, batch_size: int, workers: int) -> tuple[np.ndarray, Tensor, np.ndarray]:
-        """Which images can be read, and for those their features and signatures."""
-        chunks = [range(len(images))[start : start + batch_size] for start in range(0, len(images), batch_size)]
-        batches = in_workers(partial(_decoded, images, self.spec), chunks, min(workers, len(chunks) - 1))
-        features, signatures, problems = [], [], []
-        with progress(desc="Features", total=len(images), unit="image", leave=False, delay=2) as bar:
-            for pixels, signed, failures in batches:
-                features += [self.cache.features(pixels, self._computed)] if signed else []
-                signatures += signed
-                problems += failures
-                bar.update(len(failures))
-        if not features:
-            raise RecipeError(f"No image can be read.\n{first_few(problems)}")
-        if failures := list(filter(None, problems)):
-            warn(f"Leaving out {len(failures):,} of the {len(images):,} images.\n{first_few(failures)}")
-        say(f"Features {self.cache.computed:,} computed, {len(signatures) - self.cache.computed:,} from the cache")
-        return np.array([not problem for problem in problems]), torch.cat(features), np.stack(signatures)
+    def batches() -> Iterator[dict[str, Tensor]]:
+        for batch, failures in in_workers(partial(_decode, images, spec), chunks, min(workers, len(chunks) - 1)):
+            problems.extend(failures)
+            if batch:
+                yield batch
 
-    @torch.no_grad()
-    def _computed(self, pixels: Tensor) -> Tensor:
-        with full_precision(self.device):
-            features = logits_and_features(self.network, self.normalize(pixels.to(self.device)))[1].flatten(1)
+    def compute(pixels: Tensor) -> Tensor:
+        with torch.no_grad(), full_precision(device):
+            features = logits_and_features(network, normalize(pixels.to(device)))[1].flatten(1)
         if not features.isfinite().all():
             raise RecipeError("The network's features are not finite numbers. Use recipe=finetune_frozen.")
         return features
 
-
-def _head_name(network: nn.Module, spec: InputSpec) -> str | None:
-    """Of the linear layer that runs last. An ONNX file shows none."""
-    called: list[nn.Module] = []
-    names = {layer: name for name, layer in network.named_modules() if isinstance(layer, nn.Linear)}
-    hooks = [layer.register_forward_pre_hook(lambda layer, _: called.append(layer)) for layer in names]
-    output_of(network, spec)
-    for hook in hooks:
-        hook.remove()
-    return next((name for layer, name in names.items() if called and layer is called[-1]), None)
+    keep = ["index", "signature"]
+    if not (found := extract_features(partial(cache.features, compute=compute), batches(), len(chunks), keep)):
+        raise RecipeError(f"No image can be read.\n{first_few(problems)}")
+    if problems:
+        warn(f"Leaving out {len(problems):,} of the {len(images):,} images.\n{first_few(problems)}")
+    say(f"Features {cache.computed:,} computed, {len(found['index']) - cache.computed:,} from the cache")
+    return found
 
 
-def _decoded(images: ImageList, spec: InputSpec, indices: Sequence[int]) -> tuple[Tensor, list[np.ndarray], list[str]]:
-    pixels, signatures, problems = [], [], []
+def _decode(images: ImageList, spec: InputSpec, indices: Sequence[int]) -> tuple[dict[str, Tensor], list[str]]:
+    """Returns a batch of the images that can be read, and the problems of the others."""
+    samples, problems = [], []
     for index in indices:
         try:
             image = read_input(images.source(index), spec, images.where(index))
         except RecipeError as error:
             problems.append(str(error))
             continue
-        pixels.append(for_scoring(image, spec).permute(1, 2, 0))
-        signatures.append(signature(image))
-        problems.append("")
-    return torch.stack(pixels).permute(0, 3, 1, 2) if pixels else torch.empty(0), signatures, problems
+        pixels = for_scoring(image, spec).permute(1, 2, 0)
+        samples.append({"image": pixels, "index": index, "signature": signature(image)})
+    if not samples:
+        return {}, problems
+    batch = default_collate(samples)
+    return batch | {"image": batch["image"].permute(0, 3, 1, 2)}, problems
 
 
-TABLES = ("labels.csv", "duplicates.csv", "outliers.csv", "groups.csv")
+# The findings
 
 
 @dataclass(frozen=True)
 class Audit:
-    """Positions are those of the images in `data`."""
+    """What an audit finds. Positions are those of the images in `data`."""
 
     data: SampleTable
     suggested: np.ndarray
@@ -128,31 +141,35 @@ class Audit:
     """The name of each image's group."""
 
     @classmethod
-    def of(cls, data: SampleTable, features: Tensor, signatures: np.ndarray, folds: int, seed: int) -> "Audit":
-        """Neighbours are found on the device that `features` are on."""
+    def of(
+        cls, data: SampleTable, described: dict[str, Tensor], device: torch.device, folds: int, seed: int
+    ) -> "Audit":
+        """Audits the images that `describe_images` could read. Neighbours are found on `device`."""
+        data = data.subset(np.isin(np.arange(len(data)), described["index"].numpy()))
+        features = described["features"].to(device)
         if len(features) < 2 or not data.in_order():
             raise RecipeError("An audit needs at least two images, and a label for one of them.")
         strata = data.strata()
-        duplicates = find_duplicates(features, signatures, strata)
+        duplicates = find_duplicates(features, described["signature"].numpy(), strata)
         clusters = cluster(duplicates, strata)
-        numbers, groups = _merged(data.group_names(), clusters)
+        numbers, groups = _join_groups(data.group_names(), clusters)
         distinct = np.unique(clusters, return_index=True)[1]
-        suggested, scores = judge_labels(data, features.cpu(), numbers, distinct, folds, seed)
+        suggested, scores = judge_labels(data, described["features"], numbers, distinct, folds, seed)
         return cls(data, suggested, scores, duplicates, *find_outliers(features, clusters), groups)
 
     @property
     def ranking(self) -> np.ndarray:
-        """Every image, with the likeliest wrong label first."""
+        """Lists every image, with the likeliest wrong label first."""
         return np.argsort(-self.scores, kind="stable")
 
     @property
     def disputed(self) -> np.ndarray:
-        """The part of the ranking for which another label is suggested."""
+        """Lists the part of the ranking for which another label is suggested."""
         ranking = self.ranking
         return ranking[(self.suggested != self.data.label_names())[ranking]]
 
     def differ(self, values: np.ndarray) -> np.ndarray:
-        """For each pair of duplicates, whether its two images have different values."""
+        """Returns whether the two images of each pair of duplicates have different values."""
         return values[self.duplicates.first] != values[self.duplicates.second]
 
     def write(self, folder: Path) -> None:
@@ -178,8 +195,8 @@ def _decimals(values: Iterable[float]) -> list[str]:
     return [f"{value:.6f}" for value in values]
 
 
-def _merged(given: np.ndarray, clusters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The groups of `data.group_by`, joined by near-duplicates: a number and a name for each image."""
+def _join_groups(given: np.ndarray, clusters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Joins the groups of `data.group_by` by near-duplicates, and returns a number and a name for each image."""
     named = np.flatnonzero(given != "")
     names, numbers = np.unique(given[named], return_inverse=True)
     groups = components(len(given) + len(names), clusters[named], len(given) + numbers)[clusters]
@@ -187,15 +204,15 @@ def _merged(given: np.ndarray, clusters: np.ndarray) -> tuple[np.ndarray, np.nda
     return groups, np.array([titles.get(group, f"picture {group}") for group in groups.tolist()], object)
 
 
-FOLDS = 5
-_MOST_FOR_PENALTY = 4000
+# Wrong labels
 
 
 def judge_labels(
     found: SampleTable, features: Tensor, groups: np.ndarray, distinct: np.ndarray, folds: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each image, the suggested label and a score from 0 to 1 of how likely its own is wrong.
+    """Returns each image's suggested label, and a score from 0 to 1 of how likely its own is wrong.
 
+    The score is the self-confidence of Northcutt et al., "Confident Learning" (2021), by a head that has not seen it.
     Images with one number in `groups` share a fold, or a wrong label would vouch for itself through a copy.
     `distinct` lists images of which no two are near-duplicates.
     """
@@ -207,7 +224,9 @@ def judge_labels(
     fold = deal_folds(groups, found.strata(), folds, seed)
     _warn_of_lone_classes(names, targets, fold)
     sample = distinct[spread(len(distinct), _MOST_FOR_PENALTY)]
-    penalty = choose_penalty(features[sample], targets[sample], len(names), True, torch.ones(len(names)))
+    penalty = choose_penalty(
+        features[sample], targets[sample], len(names), True, torch.ones(len(names)), groups[sample]
+    )
 
     suggested, scores = np.full(len(found), "", object), np.zeros(len(found))
     for number in progress(np.unique(fold), desc="Judging labels", unit="fold", leave=False, delay=2):
@@ -233,17 +252,16 @@ def _warn_of_lone_classes(names: np.ndarray, targets: Tensor, fold: np.ndarray) 
         )
 
 
-_NEIGHBOURS, _CLOSENESS, _LEAST_COSINE = 20, 0.15, 0.9
-"""A near-duplicate lies at this share of the distance to the twentieth neighbour, or closer."""
-_SMALL_CLUSTER = 10
-_OUTLIER_NEIGHBOUR = 5
-_CELLS = 2**24
+# Near-duplicates and outliers
 
 
 def find_duplicates(features: Tensor, signatures: np.ndarray, strata: np.ndarray) -> Pairs:
-    """Most similar first. Signatures find copies whatever the network; features add crops and further shots."""
+    """Returns the pairs of near-duplicates, most similar first.
+
+    Signatures find copies whatever the network. Features add crops and further shots.
+    """
     count = len(features)
-    cosines, others = _nearest(functional.normalize(features - features.mean(0)), min(_NEIGHBOURS, count - 1))
+    cosines, others = _nearest_others(functional.normalize(features - features.mean(0)), min(_NEIGHBOURS, count - 1))
     # Networks differ in how close they put images, so the yardstick is a neighbour that is likely of the same class.
     ranks = np.minimum(np.maximum(np.bincount(strata)[strata] // 2, 2), cosines.shape[1])
     usual = 1 - cosines[np.arange(count), ranks - 1]
@@ -258,7 +276,7 @@ def find_duplicates(features: Tensor, signatures: np.ndarray, strata: np.ndarray
 
 
 def cluster(duplicates: Pairs, strata: np.ndarray) -> np.ndarray:
-    """A number from 0 for each image, which it shares with its near-duplicates and with theirs."""
+    """Returns a number from 0 for each image, which it shares with its near-duplicates and with theirs."""
     count = len(strata)
     clusters = components(count, duplicates.first, duplicates.second)
     # A long chain that takes in most of a class shows that its images are alike, and not that they are one picture.
@@ -268,12 +286,12 @@ def cluster(duplicates: Pairs, strata: np.ndarray) -> np.ndarray:
 
 
 def find_outliers(features: Tensor, clusters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The outliers' positions and distances, farthest first. Near-duplicates count as one, and keep no company.
+    """Returns the outliers' positions and distances, farthest first. Near-duplicates count as one image.
 
     The distance is 1 − the cosine to the fifth neighbour, and an outlier's lies beyond Tukey's upper fence.
     """
     distinct = np.unique(clusters, return_index=True)[1]
-    cosines, _ = _nearest(functional.normalize(features[distinct]), min(_OUTLIER_NEIGHBOUR, len(distinct) - 1))
+    cosines, _ = _nearest_others(functional.normalize(features[distinct]), min(_OUTLIER_NEIGHBOUR, len(distinct) - 1))
     low, high = np.percentile(1 - cosines[:, -1], [25, 75])
     distances = 1 - cosines[clusters, -1]
     order = np.argsort(-distances, kind="stable")
@@ -281,12 +299,11 @@ def find_outliers(features: Tensor, clusters: np.ndarray) -> tuple[np.ndarray, n
     return far, distances[far]
 
 
-def _nearest(directions: Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The cosines and positions of each row's nearest others."""
-    step, found = max(1, _CELLS // len(directions)), []
-    for start in progress(range(0, len(directions), step), desc="Finding neighbours", leave=False, delay=2):
-        cosines = directions[start : start + step] @ directions.T
-        cosines.diagonal(start).fill_(-torch.inf)
-        found.append(cosines.topk(count))
-    values, positions = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
-    return values, positions
+def _nearest_others(directions: Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the cosines and positions of the rows that are nearest to each row, without that row itself."""
+    parts = progress(directions.split(_QUERIES), desc="Finding neighbours", leave=False, delay=2)
+    found = [nearest_rows(part, directions, count + 1) for part in parts]
+    cosines, positions = (torch.cat(each).cpu().numpy() for each in zip(*found, strict=True))
+    # Among many exact copies, a row may come in any place, or in none.
+    others = (positions == np.arange(len(positions))[:, None]).argsort(axis=1, kind="stable")[:, :count]
+    return np.take_along_axis(cosines, others, 1), np.take_along_axis(positions, others, 1)

@@ -5,7 +5,6 @@ Temperature scaling follows Guo et al., "On Calibration of Modern Neural Network
 
 import math
 from abc import ABC, abstractmethod
-from copy import copy
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +15,13 @@ from torch import Tensor
 from torch.nn import functional
 from torchmetrics.functional.classification import binary_calibration_error
 
-from lightning_recipes.base.console import progress, say
+from lightning_recipes.base.console import say
 from lightning_recipes.base.workers import in_workers
 from lightning_recipes.classification.confidence import Calibration, Cutoff, References
 from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.core.scoring import Records
 from lightning_recipes.data.sampling import BatchIndices
+from lightning_recipes.networks.features import extract_features
 
 if TYPE_CHECKING:
     from lightning_recipes.classification.data import ClassificationDataModule
@@ -196,8 +196,7 @@ def collect_references(
 ) -> References:
     """Of up to `count` training images. The usual distances are the validation images', if those may select."""
     assert data.train_set is not None
-    generator, plain = np.random.default_rng(data.seed), copy(data.train_set)
-    plain.augment = None
+    generator, plain = np.random.default_rng(data.seed), data.train_set.without_augment()
     training = _features(module, data, plain, _in_turns(plain.strata, generator)[:count])
     held_out = None
     for samples in data.scored_sets["val"][:may_select]:
@@ -217,9 +216,9 @@ def _in_turns(strata: np.ndarray, generator: np.random.Generator) -> np.ndarray:
 def _features(
     module: "ClassificationModule", data: "ClassificationDataModule", samples: ClassSamples, chosen: np.ndarray
 ) -> Tensor:
-    draws = [
-        BatchIndices(part) for part in np.array_split(np.sort(chosen), math.ceil(len(chosen) / data.score_batch_size()))
-    ]
-    batches = in_workers(samples.__getitem__, draws, min(data.workers(), len(draws) - 1))
-    shown = progress(batches, desc="References", total=len(draws), leave=False, delay=2)
-    return torch.cat([module.features(batch["image"].to(module.device)).cpu() for batch in shown])
+    parts = np.array_split(np.sort(chosen), math.ceil(len(chosen) / data.score_batch_size()))
+    batches = in_workers(samples.__getitem__, [*map(BatchIndices, parts)], min(data.workers(), len(parts) - 1))
+    found = extract_features(
+        lambda images: module.features(images.to(module.device)), batches, len(parts), title="References"
+    )
+    return found["features"]

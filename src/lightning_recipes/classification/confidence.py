@@ -18,6 +18,7 @@ from torch.nn import functional
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.classification.config import ClassifierOptions
+from lightning_recipes.networks.features import nearest_rows
 
 
 class Cutoff(NamedTuple):
@@ -104,8 +105,8 @@ class References(BaseModel):
 
 
 def _distances(features: Tensor, directions: Tensor, neighbour: int) -> Tensor:
-    cosines = functional.normalize(features.float()) @ directions.T
-    return (1 - cosines.topk(neighbour).values[:, -1]).clamp(min=0)
+    cosines, _ = nearest_rows(functional.normalize(features.float()), directions, neighbour)
+    return (1 - cosines[:, -1]).clamp(min=0)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A frozen network whose last layer is fitted to cached features."""
 
-from copy import copy
 from functools import cached_property
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_recipes.base import internals, ranks
-from lightning_recipes.base.console import progress, say
+from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.classification.data import ClassificationDataModule
-from lightning_recipes.classification.feature_cache import FeatureCache
 from lightning_recipes.classification.metrics import binary_cross_entropy
 from lightning_recipes.classification.module import ClassificationModule
 from lightning_recipes.classification.probe import choose_penalty, fit_linear, linear_head, set_head
 from lightning_recipes.data.sampling import ScoreBatchSampler, is_padding
+from lightning_recipes.networks.features import FeatureCache, concatenate, extract_features
 
 
 class FrozenModule(ClassificationModule):
@@ -30,9 +30,9 @@ class FrozenModule(ClassificationModule):
             raise RecipeError("head.fit needs a network whose output is that of one linear layer. Use recipe=finetune.")
         if self.teacher or self.ema or self.own_loss:
             raise RecipeError("head.fit is a logistic regression, so it takes no teacher, ema or loss._target_.")
-        self._head_name = next(name for name, layer in self.network.named_modules() if layer is head)
+        self._head_name = head.name
         self.network.requires_grad_(False)
-        head.requires_grad_(True)
+        head.layer.requires_grad_(True)
 
     @property
     def head(self) -> nn.Linear:
@@ -61,34 +61,25 @@ class FrozenModule(ClassificationModule):
             raise RecipeError("head.fit needs a ClassificationDataModule: call trainer.fit(module, data).")
         if data.config.multi_label != self.multi_label:
             raise RecipeError("The module and the DataModule differ in multi_label.")
-        parts = ranks.gather(self._training_features(data))
-        index, features, labels = (
-            torch.cat(column) for column in zip(*(b for part in parts for b in part), strict=True)
-        )
-        self._features, self._labels = features[index.argsort()], labels[index.argsort()]
+        images = concatenate(ranks.gather(self._training_features(data)))
+        order = images["index"].argsort()
+        self._features, self._labels = images["features"][order], images["label"][order].long()
         computed = sum(ranks.gather(self.cache.computed))
-        say(f"Features {computed:,} computed, {len(labels) - computed:,} from the cache")
+        say(f"Features {computed:,} computed, {len(order) - computed:,} from the cache")
         if not internals.next_step(self.trainer):
             set_head(
                 self.head, *ranks.run_on_rank_zero(lambda: self._fitted(data.config.balance, data.groups.get("train")))
             )
 
-    def _training_features(self, data: ClassificationDataModule) -> list[tuple[Tensor, Tensor, Tensor]]:
+    def _training_features(self, data: ClassificationDataModule) -> dict[str, Tensor]:
         assert data.train_set is not None
-        plain = copy(data.train_set)
-        plain.augment = None
+        samples = data.train_set.without_augment()
         place = {"rank": self.global_rank, "world_size": self.trainer.world_size}
-        draws = ScoreBatchSampler(len(plain), batch_size=data.score_batch_size(), **place)
-        batches = progress(data.loader(plain, draws), desc="Features", total=len(draws), leave=False, delay=2)
-        return [
-            (
-                b["index"].cpu(),
-                self.features(b["image"].to(self.device)).cpu(),
-                b["label"].long().cpu(),
-            )
-            for b in batches
-            if not is_padding(b)
-        ]
+        sampler = ScoreBatchSampler(len(samples), batch_size=data.score_batch_size(), **place)
+        batches = filterfalse(is_padding, data.loader(samples, sampler))
+        return extract_features(
+            lambda images: self.features(images.to(self.device)), batches, len(sampler), ["index", "label"]
+        )
 
     def _fitted(self, balance: float, groups: np.ndarray | None) -> tuple[Tensor, Tensor]:
         outputs, has_bias = self.head.out_features, self.head.bias is not None

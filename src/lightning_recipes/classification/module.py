@@ -27,7 +27,7 @@ from lightning_recipes.classification.config import (
     LossConfig,
     monitor_for_tags,
 )
-from lightning_recipes.classification.networks import all_logits, build_classifier, logits_and_features
+from lightning_recipes.classification.networks import build_classifier
 from lightning_recipes.classification.probe import ProbeStart
 from lightning_recipes.classification.teacher import Teacher
 from lightning_recipes.core.data import TaskDataModule
@@ -36,6 +36,7 @@ from lightning_recipes.core.optimization import Loss, parse_loss
 from lightning_recipes.core.scoring import Records
 from lightning_recipes.data.sampling import images_and_labels
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY
+from lightning_recipes.networks.features import all_logits, logits_and_features
 from lightning_recipes.networks.probing import choose_memory_format, evaluating, output_of
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec

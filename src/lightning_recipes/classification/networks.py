@@ -1,7 +1,6 @@
 """Our own small networks, and building any classifier."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -78,34 +77,6 @@ def _stage(before: int, width: int) -> nn.Module:
 
 
 NETWORKS: dict[str, Callable[..., nn.Module]] = {"convnet": convnet, "cifarnet": CifarNet}
-
-
-def all_logits(output: Any) -> list[Tensor]:
-    """The main output first, then any auxiliary ones."""
-    if isinstance(output, Tensor):
-        return [output]
-    return [part for part in (output.values() if isinstance(output, Mapping) else output) if part is not None]
-
-
-def logits_and_features(network: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Of normalised images. The features are what the network's last linear layer takes."""
-    if exported := getattr(network, "all_outputs", None):
-        logits, *others = exported(images)
-        if not others:
-            raise RecipeError("This export has no embeddings. Export a run with confidence.references above 0.")
-        return logits, others[0]
-    seen: list[tuple[Tensor, Tensor]] = []
-
-    def keep(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        seen[:] = [(inputs[0], output)]
-
-    with ExitStack() as hooks:
-        for layer in (layer for layer in network.modules() if isinstance(layer, nn.Linear)):
-            hooks.enter_context(layer.register_forward_hook(keep))
-        logits = all_logits(network(images))[0]
-    if not seen or seen[0][1].shape[1:] != logits.shape[1:]:
-        raise RecipeError("The network does not end in a linear layer, so it has no features to take.")
-    return logits, seen[0][0]
 
 
 def build_classifier(

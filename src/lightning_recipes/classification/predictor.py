@@ -22,7 +22,6 @@ from lightning_recipes.base.text import write_csv
 from lightning_recipes.classification.confidence import Abstention, Calibration, References
 from lightning_recipes.classification.config import ClassifierOptions
 from lightning_recipes.classification.imagenet import english_names
-from lightning_recipes.classification.networks import all_logits, logits_and_features
 from lightning_recipes.core.predictor import Batches, OnnxForm, Predictor, all_read, as_list, path_of
 from lightning_recipes.core.writing import (
     TABLE,
@@ -36,6 +35,7 @@ from lightning_recipes.core.writing import (
 from lightning_recipes.data.images import ImageSource
 from lightning_recipes.data.listing import FileList
 from lightning_recipes.data.table import joined
+from lightning_recipes.networks.features import all_logits, logits_and_features
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 

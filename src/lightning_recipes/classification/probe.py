@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_recipes.base import internals, ranks
-from lightning_recipes.base.console import progress, say
+from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.module import TaskModule
 from lightning_recipes.data.splits.holdout import deal_folds
+from lightning_recipes.networks.features import Head, concatenate, extract_features, find_head, logits_and_features
 from lightning_recipes.networks.probing import evaluating
 
 _MOST_IMAGES = 4096
@@ -37,12 +38,11 @@ class ProbeStart(pl.Callback):
             return
         if not isinstance(data := getattr(trainer, "datamodule", None), TaskDataModule):
             raise RecipeError("head.probe needs a ClassificationDataModule: call trainer.fit(module, data).")
-        head = linear_head(module)
-        if head is None:
+        if (found := linear_head(module)) is None:
             say("Note     The network's output is not that of one linear layer, so head.probe is left out.")
             return
-        everyone = ranks.gather(_features(trainer, module, data, head))
-        features, labels = (torch.cat(parts) for parts in zip(*everyone, strict=True))
+        images = concatenate(ranks.gather(_first_features(trainer, module, data)))
+        head, features, labels = found.layer, images["features"], images["label"].long()
         kept = getattr(module, "trained_rows", 0)
         with torch.no_grad():
             given = functional.linear(features, head.weight.cpu(), None if head.bias is None else head.bias.cpu())
@@ -63,31 +63,23 @@ def set_head(head: nn.Linear, weight: Tensor, bias: Tensor) -> None:
         head.bias[-len(bias) :].copy_(bias)
 
 
-def linear_head(module: TaskModule) -> nn.Linear | None:
-    calls: list[tuple[nn.Linear, Tensor]] = []
-    layers = [layer for layer in module.network.modules() if isinstance(layer, nn.Linear)]
-    hooks = [layer.register_forward_hook(lambda called, _, output: calls.append((called, output))) for layer in layers]
-    with evaluating(module.network), torch.compiler.set_stance("force_eager"):
-        logits = module(module.spec.example().to(module.device))
-    for hook in hooks:
-        hook.remove()
-    return calls[-1][0] if calls and torch.equal(calls[-1][1], logits) else None
+def linear_head(module: TaskModule) -> Head | None:
+    """Returns the network's head, if the module's output is that layer's."""
+    head = find_head(module.network, module.spec.example().to(module.device), module)
+    return head if head and head.gives_logits else None
 
 
-def _features(trainer: pl.Trainer, module: TaskModule, data: TaskDataModule, head: nn.Linear) -> tuple[Tensor, Tensor]:
+def _first_features(trainer: pl.Trainer, module: TaskModule, data: TaskDataModule) -> dict[str, Tensor]:
+    """Returns the features and labels of this rank's first training batches."""
     loader: Any = data.train_dataloader()
-    features, labels = [], []
-    steps = math.ceil(_MOST_IMAGES / data.config.batch_size)
-    count = min(len(loader), steps * trainer.accumulate_grad_batches)
-    with (
-        head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].float().cpu())),
-        evaluating(module.network),
-        torch.compiler.set_stance("force_eager"),
-    ):
-        for batch in progress(islice(loader, count), desc="Fitting the head", total=count, leave=False, delay=2):
-            module(trainer.strategy.batch_to_device(batch)["image"])
-            labels.append(batch["label"].long().cpu())
-    return torch.cat(features), torch.cat(labels)
+    count = min(len(loader), math.ceil(_MOST_IMAGES / data.config.batch_size) * trainer.accumulate_grad_batches)
+
+    def compute(images: Tensor) -> Tensor:
+        return logits_and_features(module.network, images, module)[1]
+
+    batches = map(trainer.strategy.batch_to_device, islice(loader, count))
+    with evaluating(module.network), torch.compiler.set_stance("force_eager"):
+        return extract_features(compute, batches, count, ["label"], "Fitting the head")
 
 
 def summed_loss(logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """Labelled images as a network's input and target."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,12 @@ class ClassSamples(Samples):
 
     def __len__(self) -> int:
         return len(self.files)
+
+    def without_augment(self) -> "ClassSamples":
+        """Returns the same images as scoring sees them."""
+        plain = copy(self)
+        plain.augment = None
+        return plain
 
     @property
     def labels(self) -> np.ndarray:

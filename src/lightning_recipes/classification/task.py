@@ -14,12 +14,13 @@ from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.config import DIRECTIONS, TAG_DIRECTIONS, ClassificationConfig, ClassifierOptions
 from lightning_recipes.classification.facts import ClassificationFacts, spec_for
-from lightning_recipes.classification.networks import NETWORKS, all_logits, teacher_architecture
+from lightning_recipes.classification.networks import NETWORKS, teacher_architecture
 from lightning_recipes.classification.predictor import Classifier
 from lightning_recipes.classification.starting_head import StartingHead
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.core.task import Task
 from lightning_recipes.networks.architecture import find_for_recipe
+from lightning_recipes.networks.features import all_logits
 from lightning_recipes.networks.layers import layers_of
 from lightning_recipes.networks.probing import choose_memory_format, output_of
 from lightning_recipes.networks.weights import Weights, load_weights, under_network_keys, with_new_rows

@@ -10,12 +10,12 @@ from torch.nn import functional
 
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.config import DistillationConfig, TeacherConfig
-from lightning_recipes.classification.feature_cache import digest
 from lightning_recipes.classification.imagenet import synsets
-from lightning_recipes.classification.networks import NETWORKS, all_logits, teacher_architecture
+from lightning_recipes.classification.networks import NETWORKS, teacher_architecture
 from lightning_recipes.classification.starting_head import StartingHead
 from lightning_recipes.networks.architecture import Architecture
 from lightning_recipes.networks.checkpoints import read_checkpoint
+from lightning_recipes.networks.features import all_logits, digest
 from lightning_recipes.networks.probing import choose_memory_format
 from lightning_recipes.networks.weights import Weights, build_for, load_weights, read_weights
 from lightning_recipes.networks.zoo import find_architecture

@@ -11,7 +11,7 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import Outputs, is_run
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.workers import loader_workers
-from lightning_recipes.classification.audit import FOLDS, TABLES, Audit, Describer, read_pooled
+from lightning_recipes.classification.audit import FOLDS, TABLES, Audit, describe_images, read_pooled
 from lightning_recipes.classification.config import ClassificationConfig
 from lightning_recipes.classification.facts import ClassificationFacts
 from lightning_recipes.commands.unused_keys import warn_of_unused
@@ -63,13 +63,12 @@ def audit(
     data, device = read_pooled(config.data), choose_hardware(config.trainer).first_device
     # Building a network draws random weights, which must not move the caller's generator.
     with torch.random.fork_rng(devices=[]), translate_errors():
-        describer = Describer(_network(model, data), model.spec, config.model.args, device)
+        network = _network(model, data)
         size = config.data.batch_size
         size = size if "data.batch_size" in values else min(size, 32 if device.type == "cpu" else 256)
         workers = loader_workers(config.data.workers, device.type)
-        readable, features, signatures = describer.describe(data.images, size, workers)
-        folds = config.data.folds or FOLDS
-        found = Audit.of(data.subset(readable), features.to(device), signatures, folds, config.data.split_seed)
+        described = describe_images(data.images, network, model.spec, config.model.args, device, size, workers)
+        found = Audit.of(data, described, device, config.data.folds or FOLDS, config.data.split_seed)
 
     with outputs.writing():
         found.write(folder)

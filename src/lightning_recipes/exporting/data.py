@@ -20,12 +20,12 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.paths import cache_folder
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.base.workers import in_workers, loader_workers
-from lightning_recipes.classification.networks import all_logits
 from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.formats.finding import is_pattern
 from lightning_recipes.data.sampling import BatchIndices, limited
 from lightning_recipes.engine.models import Model
 from lightning_recipes.engine.process import translate_errors
+from lightning_recipes.networks.features import all_logits
 from lightning_recipes.networks.preprocessing import Normalize
 from lightning_recipes.networks.probing import choose_memory_format
 from lightning_recipes.schema.section import DEMO_PREFIX

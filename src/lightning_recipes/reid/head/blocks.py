@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lightning_recipes.base.parallel import blocks_in_parallel, product
 from lightning_recipes.base.precision import is_mixed, without_autocast
-from lightning_recipes.reid.lanes import in_lanes, product
 
 _SMALLEST_NORM = 1e-12
 
@@ -146,7 +146,9 @@ class _Statistics(torch.autograd.Function):
                     sampled[block.span.start] = block
             return torch.stack([peak, mass, target, total])
 
-        peaks, masses, targets, totals = torch.stack(in_lanes(statistics, blocks.starts(weight), weight.device), 1)
+        peaks, masses, targets, totals = torch.stack(
+            blocks_in_parallel(statistics, blocks.starts(weight), weight.device), 1
+        )
         peak = peaks.amax(0)
         mass = (masses * (peaks - peak).exp2_()).sum(0)
         ctx.save_for_backward(features.to(dtype), in_bits, weight, peak)
@@ -182,7 +184,7 @@ class _Statistics(torch.autograd.Function):
             return by_features
 
         with without_autocast(features.device):
-            by_features = torch.stack(in_lanes(gradients, blocks.starts(weight), weight.device)).sum(0)
+            by_features = torch.stack(blocks_in_parallel(gradients, blocks.starts(weight), weight.device)).sum(0)
         return by_features, by_weight.finish() if by_weight else None, None, None, None
 
 

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_recipes.base import internals
 from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.parallel import blocks_in_parallel
 from lightning_recipes.reid.head.blocks import block_rows, put_rows, take_rows
-from lightning_recipes.reid.lanes import in_lanes
 
 # Each treats every element on its own, so it does not matter which rows a rank or a step has.
 _ROW_WISE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adadelta)
@@ -91,5 +91,5 @@ def _step_rows(optimizer: Optimizer, weight: Any) -> None:
                 put_rows(state[key], some, value)
 
     starts = range(0, len(rows), size)
-    step(starts[:1])  # It makes any state that is new, which the lanes would race to do.
-    in_lanes(step, starts[1:], weight.device)
+    step(starts[:1])  # It makes any state that is new, which the threads would race to do.
+    blocks_in_parallel(step, starts[1:], weight.device)

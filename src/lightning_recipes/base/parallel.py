@@ -18,32 +18,32 @@ from torch import Tensor
 T = TypeVar("T")
 
 _FEWEST_BLOCKS = 4
-"""For each core. With fewer, one block more or less leaves too many cores idle."""
-_MOST_LANES = 64
+"""Each core gets at least so many. With fewer, one block more or less leaves too many cores idle."""
+_MOST_THREADS = 64
 """NumPy's OpenBLAS has buffers for so many threads."""
 
 _thread = threading.local()
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`. A lane leaves it to NumPy's OpenBLAS, which on AMD's cores is a third faster than torch's MKL."""
+    """Returns `left @ right`. A block's thread uses NumPy's OpenBLAS, which on AMD is a third faster than MKL."""
     if getattr(_thread, "has_openblas", False) and left.dtype == torch.float32:
         return torch.from_numpy(left.numpy(force=True) @ right.numpy(force=True))
     return left @ right
 
 
-def in_lanes(work: Callable[[range], T], starts: range, device: torch.device) -> list[T]:
-    """`work` on consecutive parts of `starts`, without gradients. The parts do not depend on timing."""
-    lanes = min(torch.get_num_threads(), _MOST_LANES)
+def blocks_in_parallel(work: Callable[[range], T], starts: range, device: torch.device) -> list[T]:
+    """Runs `work` on consecutive parts of `starts`, without gradients. The parts do not depend on timing."""
+    cores = min(torch.get_num_threads(), _MOST_THREADS)
     # Only OpenMP keeps a thread count for each thread.
     if (
         device.type != "cpu"
-        or not 1 < lanes <= len(starts) / _FEWEST_BLOCKS
+        or not 1 < cores <= len(starts) / _FEWEST_BLOCKS
         or not torch.backends.openmp.is_available()
     ):
         return [work(starts)]
-    parts = (starts[len(starts) * lane // lanes : len(starts) * (lane + 1) // lanes] for lane in range(lanes))
-    pool, inference = _pool(lanes, os.getpid()), torch.is_inference_mode_enabled()
+    parts = (starts[len(starts) * core // cores : len(starts) * (core + 1) // cores] for core in range(cores))
+    pool, inference = _pool(cores, os.getpid()), torch.is_inference_mode_enabled()
 
     def run(part: range) -> T:
         with torch.inference_mode(inference), torch.no_grad():
@@ -61,9 +61,9 @@ def _openblas() -> ThreadpoolController:
 
 
 @lru_cache(maxsize=1)
-def _pool(lanes: int, process: int) -> ThreadPoolExecutor:
-    """Threads in which torch uses one core each. A forked process needs its own."""
-    pool, together = ThreadPoolExecutor(lanes, "lane"), threading.Barrier(lanes)
+def _pool(cores: int, process: int) -> ThreadPoolExecutor:
+    """Returns threads in which torch uses one core each. A forked process needs its own."""
+    pool, together = ThreadPoolExecutor(cores, "blocks"), threading.Barrier(cores)
     threads, has_openblas = torch.get_num_threads(), bool(_openblas().lib_controllers)
 
     def use_one_core(_: int) -> None:
@@ -72,6 +72,6 @@ def _pool(lanes: int, process: int) -> ThreadPoolExecutor:
         _thread.has_openblas = has_openblas
         together.wait()
 
-    list(pool.map(use_one_core, range(lanes)))
+    list(pool.map(use_one_core, range(cores)))
     torch.set_num_threads(threads)  # Threads that start later would otherwise get one core too.
     return pool
