@@ -1,9 +1,7 @@
 """The data on which `export`, `protect` and `faults` calibrate a model and score it, with no Trainer."""
 
 import copy
-import errno
 import math
-import shutil
 import tempfile
 from contextlib import suppress
 from functools import cached_property
@@ -15,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_recipes.base.cache import reserve
 from lightning_recipes.base.console import progress, say
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.paths import cache_folder
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.base.workers import in_workers, loader_workers
 from lightning_recipes.classification.samples import ClassSamples
@@ -133,15 +131,6 @@ def _pixel_store(shape: tuple[int, ...]) -> Tensor:
     """Makes room for pixels. A large store is a mapped file with no name, which stays in memory while it fits."""
     if (size := math.prod(shape)) <= _IN_MEMORY_BYTES:
         return torch.empty(shape, dtype=torch.uint8)
-    folder = cache_folder()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if shutil.disk_usage(folder).free < size:
-            raise OSError(errno.ENOSPC, f"They need {size / 1e9:.1f} GB")
-        with tempfile.TemporaryFile(dir=folder) as file:
-            return torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=shape))
-    except OSError as error:
-        raise RecipeError(
-            f"Cannot keep the decoded validation images in {folder}: {error.strerror}. Set LIGHTNING_RECIPES_CACHE "
-            "to another folder, or score fewer with trainer.limit_val_batches."
-        ) from None
+    folder = reserve("scoring", size, "For the length of this command, the validation images are decoded")
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=shape))
