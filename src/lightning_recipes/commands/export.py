@@ -14,9 +14,8 @@ from lightning_recipes.commands.unused_keys import warn_of_unused
 from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping, flatten, take_options
 from lightning_recipes.engine.models import Model, ModelPath, open_model
-from lightning_recipes.exporting.comparing import compare_scores
 from lightning_recipes.exporting.data import ModelData
-from lightning_recipes.exporting.writing import ExportOptions, is_export, write_onnx, write_safetensors
+from lightning_recipes.exporting.writing import ExportOptions, compare_scores, is_export, write_onnx, write_safetensors
 from lightning_recipes.networks.onnx_files import is_onnx
 
 # The exported file is checked and scored where onnxruntime runs.

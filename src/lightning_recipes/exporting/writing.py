@@ -1,39 +1,50 @@
-"""Writing a model as ONNX or as safetensors."""
+"""Writing a model as ONNX or as safetensors, with its metadata, and scoring the file beside the original."""
 
+import copy
 from pathlib import Path
-from typing import Literal
+from textwrap import indent
+from typing import Any, Literal
 
 import onnx
 import safetensors.torch
 import torch
 from pydantic import Field, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_recipes import __version__
 from lightning_recipes.base.atomic import atomic_file
-from lightning_recipes.base.console import say, warn
+from lightning_recipes.base.console import format_score, say, text_table, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import utf8_name
-from lightning_recipes.engine.models import Model
-from lightning_recipes.exporting import precision
+from lightning_recipes.base.text import to_json
+from lightning_recipes.core.facts import Facts
+from lightning_recipes.core.predictor import OnnxForm
+from lightning_recipes.engine.distributed.hardware import choose_hardware
+from lightning_recipes.engine.models import Model, open_model
+from lightning_recipes.engine.process import quiet_lightning, translate_errors
+from lightning_recipes.exporting import graphs
 from lightning_recipes.exporting.data import ModelData
-from lightning_recipes.exporting.metadata import metadata, run_record
-from lightning_recipes.exporting.tracing import checked_difference, examples, traced
 from lightning_recipes.int8.layers import is_stored
 from lightning_recipes.int8.predictor import with_integers
 from lightning_recipes.networks.checkpoints import CHECKSUM_KEY, checksum, verify_safetensors
 from lightning_recipes.networks.layers import is_transformer
-from lightning_recipes.networks.onnx_files import PRODUCER, is_onnx, seal
+from lightning_recipes.networks.onnx_files import BUILT_IN_KEYS, FORMAT_VERSION, INPUT, PRODUCER, is_onnx, seal
+from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.section import Section
+from lightning_recipes.schema.spec import InputSpec
+from lightning_recipes.schema.tasks import own_tasks
 
 # How far rounding may move the outputs, as a share of their norm. Beyond it something has overflowed or collapsed.
 _TOLERANCES = {"fp16": 0.05, "int8": 0.75}
+_SCORING_KEYS = {"recipe", "seed", "monitor", "data", "degrade", "scoring", "upscale"}
+_NOTABLE_LOSS = 0.02
+_MANY_IMAGES = 5_000
 
 
 class ExportOptions(Section):
     precision: Literal["fp32", "fp16", "int8"] | None = None
-    """By default the model's own: fp32, or int8 for an int8 run."""
+    """It is by default the model's own: fp32, or int8 for an int8 run."""
     opset: int = Field(default=18, ge=13)
     """The version of ONNX's operators."""
     calibration_images: PositiveInt = 256
@@ -41,7 +52,7 @@ class ExportOptions(Section):
 
 
 def is_export(path: Path) -> bool:
-    """Whether `export` wrote this file. One that another tool has saved again fails its checksum."""
+    """Tell whether `export` wrote this file. One that another tool has saved again fails its checksum."""
     if is_onnx(path):
         content = path.read_bytes()
         is_from_release_0_1 = seal(b"")[:8] not in content
@@ -63,7 +74,7 @@ def write_safetensors(model: Model, outputs: Outputs, options: ExportOptions) ->
         tensors = {key: _halved(key, tensor) for key, tensor in tensors.items()}
     described = metadata(predictor.spec, predictor.onnx_form(), **predictor.spec.model_dump(include={"mean", "std"}))
     content = safetensors.torch.save(tensors, described | {CHECKSUM_KEY: str(checksum(tensors))})
-    say(_written(outputs, content, model, options))
+    say(_write(outputs, content, model, options))
 
 
 def _halved(key: str, tensor: Tensor) -> Tensor:
@@ -87,17 +98,17 @@ def write_onnx(model: Model, data: ModelData, outputs: Outputs, options: ExportO
     calibrates = wanted == "int8" and not is_transformer(model.network)
     if not calibrates and "calibration_images" in options.model_fields_set:
         warn("calibration_images has no effect: it is for precision=int8 of a float network that is no transformer.")
-    form, batches = predictor.onnx_form(), [examples(predictor.spec, count) for count in (1, 5)]
+    form, batches = predictor.onnx_form(), [graphs.example_images(predictor.spec, count) for count in (1, 5)]
     photos = _calibration_images(data, options) if calibrates else []
-    if photos and precision.suits_our_int8(predictor):
-        predictor.network = precision.calibrated(predictor, photos)
+    if photos and graphs.suits_our_int8(predictor):
+        predictor.network = graphs.calibrated(predictor, photos)
         form, wanted = with_integers(predictor.onnx_form(), predictor.network), None
-    graph = traced(predictor, form, options.opset)
-    difference = checked_difference(graph.SerializeToString(), predictor, batches, form.tolerance)
+    graph = graphs.trace(predictor, form, options.opset)
+    difference = graphs.checked_difference(graph.SerializeToString(), predictor, batches, form.tolerance)
     if wanted in _TOLERANCES:
-        graph = precision.in_fp16(graph) if wanted == "fp16" else precision.in_int8(graph, photos)
-        batches = [precision.as_input(images) for images in photos[:1]] or batches
-        difference = checked_difference(graph.SerializeToString(), predictor, batches, _TOLERANCES[wanted])
+        graph = graphs.to_fp16(graph) if wanted == "fp16" else graphs.to_int8(graph, photos)
+        batches = [graphs.as_input(images) for images in photos[:1]] or batches
+        difference = graphs.checked_difference(graph.SerializeToString(), predictor, batches, _TOLERANCES[wanted])
     described: dict[str, object] = {
         "precision": options.precision or ("int8" if is_stored(model.network) else "fp32"),
         "run": run_record(model.config, model.facts, form, model.step),
@@ -109,7 +120,7 @@ def write_onnx(model: Model, data: ModelData, outputs: Outputs, options: ExportO
     onnx.helper.set_model_props(graph, metadata(predictor.spec, form, **described))
     graph.producer_name, graph.producer_version = PRODUCER, __version__
     content = graph.SerializeToString()
-    written = _written(outputs, content + seal(content), model, options)
+    written = _write(outputs, content + seal(content), model, options)
     say(f"{written} onnxruntime's outputs are within {difference:.1e} of PyTorch's.")
 
 
@@ -119,7 +130,7 @@ def _calibration_images(data: ModelData, options: ExportOptions) -> list[Tensor]
     raise RecipeError("precision=int8 calibrates on training images, and there are none. Name them with data.root=DIR.")
 
 
-def _written(outputs: Outputs, content: bytes, model: Model, options: ExportOptions) -> str:
+def _write(outputs: Outputs, content: bytes, model: Model, options: ExportOptions) -> str:
     [target] = outputs.targets
     with outputs.writing(), atomic_file(target) as draft:
         draft.write_bytes(content)
@@ -127,3 +138,67 @@ def _written(outputs: Outputs, content: bytes, model: Model, options: ExportOpti
     if options.precision in _TOLERANCES and not is_stored(model.network):
         size += f", from {sum(tensor.nbytes for tensor in model.network.state_dict().values()) / 1e6:,.1f} MB in fp32"
     return f"Wrote {target} ({size})."
+
+
+def metadata(spec: InputSpec, form: OnnxForm, **more: object) -> dict[str, str]:
+    described = {"format_version": FORMAT_VERSION, "input": _convention(spec), **more}
+    own = {key: value for key, value in form.metadata.items() if value is not None}
+    return {key: to_json(value) for key, value in (described | own).items()}
+
+
+def _convention(spec: InputSpec) -> dict[str, object]:
+    """Describe what a caller must do to an image. The graph does the rest."""
+    color = "RGB" if spec.channels == 3 else "grey"
+    pixels: dict[str, object] = {"name": INPUT, "dtype": "float32", "layout": "NCHW", "color": color, "range": [0, 1]}
+    pixels |= {"pixel_range": spec.pixel_range} if spec.pixel_range else {}
+    return pixels | spec.model_dump(include={"size", "resize", "crop_ratio", "interpolation"})
+
+
+def run_record(config: RecipeConfig, facts: Facts, form: OnnxForm, step: int) -> dict[str, Any] | None:
+    """Return what `evaluate` needs to score the file as it does the run. A task of the user's has none."""
+    if config.task not in own_tasks():
+        return None
+    keys = config.model_dump(mode="json", include=_SCORING_KEYS)
+    for section, name in (key.split(".") for key in BUILT_IN_KEYS):
+        keys.get(section, {}).pop(name, None)
+    # The list of training images can outweigh a small network, and the form's facts have keys of their own.
+    left_out: Any = {"split": {"trained": {"marks"}}} | dict.fromkeys(form.metadata, True)
+    kept = facts.model_dump(mode="json", exclude=left_out)
+    if not config.data.root:
+        kept["split"]["root"] = None
+    return {"config": keys, "facts": kept, "step": step}
+
+
+def compare_scores(model: Model, data: ModelData, target: Path) -> None:
+    """Prints both scores. The file is written already, so data that the command did not name cannot make it fail."""
+    try:
+        if model.config.task in own_tasks() and data.can_score:
+            with quiet_lightning(), translate_errors():
+                _compare(model, data.datamodule, target)
+    except RecipeError as error:
+        if data.is_named:
+            raise
+        warn(f"The file was not scored: {error}")
+
+
+def _compare(model: Model, data: Any, target: Path) -> None:
+    from lightning_recipes.engine.trainer import score  # Lightning is slow to import, and there may be no data.
+
+    def scores(of: Model, network: nn.Module) -> dict[str, float]:
+        module = of.task.module(network, of.spec, of.facts, training=False)
+        return score(module, data, model.config, choose_hardware(model.config.trainer), "val")
+
+    if (count := sum(map(len, data.scored_sets["val"]))) > _MANY_IMAGES:
+        say(f"Scoring it on {count:,} images. trainer.limit_val_batches=N scores fewer, and 0 none.")
+    before = scores(model, model.network)
+    if is_onnx(target):
+        exported = open_model(target, None, {}, trust=True)
+        after = scores(exported, exported.network)
+    else:
+        after = scores(model, copy.deepcopy(model.network).half().float())
+    names = [name for name in before if name in after and not name.endswith("/count")]
+    rows = [[name, format_score(before[name]), format_score(after[name])] for name in names]
+    say(indent(text_table([["", "original", target.name], *rows]), "  "))
+    main = next((name for name in names if name.rpartition("/")[2] == model.config.monitor.rpartition("/")[2]), None)
+    if main and model.task.direction(main) == "max" and after[main] < (1 - _NOTABLE_LOSS) * before[main]:
+        warn(f"The file's {main} is well below the original's. A higher `precision` loses less.")

@@ -1,17 +1,22 @@
-"""From a predictor to an ONNX graph that is known to give its outputs."""
+"""From a predictor to an ONNX graph that is known to give its outputs, and from that to float16 or int8."""
 
 import logging
+import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 import torch
-from torch import Tensor
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
+from torch import Tensor, nn
 
 from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.core.predictor import OnnxForm, Predictor
+from lightning_recipes.int8 import arithmetic, calibration, layers
 from lightning_recipes.networks.onnx_files import INPUT, OnnxNetwork
 from lightning_recipes.schema.spec import InputSpec
 
@@ -32,8 +37,8 @@ def quiet_exporter() -> Iterator[None]:
         logging.disable(disabled)
 
 
-def examples(spec: InputSpec, count: int) -> Tensor:
-    """Smooth random pictures, which drive a network more as photos do than noise would."""
+def example_images(spec: InputSpec, count: int) -> Tensor:
+    """Return smooth random pictures, which drive a network more as photos do than noise would."""
     generator, shape = torch.Generator().manual_seed(count), spec.example(count).shape
     coarse = torch.rand(*shape[:2], 8, 8, generator=generator)
     # Where any size will do, each count of images gets another.
@@ -41,14 +46,14 @@ def examples(spec: InputSpec, count: int) -> Tensor:
     return torch.nn.functional.interpolate(coarse, size, mode="bilinear")
 
 
-def traced(predictor: Predictor, form: OnnxForm, opset: int) -> onnx.ModelProto:
+def trace(predictor: Predictor, form: OnnxForm, opset: int) -> onnx.ModelProto:
     if sum(tensor.nbytes for tensor in predictor.state_dict().values()) >= _LARGEST_FILE:
         raise RecipeError("The weights take over 2 GiB, which is more than one ONNX file can hold.")
     try:
         with quiet_exporter():
             program = torch.onnx.export(
                 form.traced or predictor,
-                (examples(predictor.spec, 2),),
+                (example_images(predictor.spec, 2),),
                 input_names=[INPUT],
                 output_names=[form.output, *form.further_outputs],
                 dynamic_shapes=[{0: "batch"} | ({} if predictor.spec.size else {2: "height", 3: "width"})],
@@ -85,7 +90,7 @@ def _in_older_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 
 
 def checked_difference(content: bytes, predictor: Predictor, batches: Sequence[Tensor], tolerance: float) -> float:
-    """The norm of onnxruntime's difference from PyTorch, over that of the outputs."""
+    """Return the norm of onnxruntime's difference from PyTorch, over that of the outputs."""
     network = OnnxNetwork(content)
     with torch.no_grad():
         theirs, ours = (torch.cat([run(images).flatten() for images in batches]) for run in (network, predictor))
@@ -96,3 +101,68 @@ def checked_difference(content: bytes, predictor: Predictor, batches: Sequence[T
             f"{tolerance:.2g} is allowed. Nothing was written."
         )
     return difference
+
+
+def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The input and the outputs stay float32, so that a caller's code need not change."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    with quiet_exporter():
+        # Squares are summed in these, which can pass float16's largest number.
+        converted = OnnxModel(convert_float_to_float16(model, keep_io_types=True, op_block_list=["ReduceL2"]))
+        converted.topological_sort()
+    return converted.model
+
+
+def suits_our_int8(predictor: Predictor) -> bool:
+    """An upscaler does not suit it: its layers carry the picture itself, and need all 256 levels."""
+    try:
+        layers.weighted_layers(predictor.network)
+    except RecipeError:
+        return False
+    return predictor.spec.size is not None
+
+
+def calibrated(predictor: Predictor, batches: Sequence[Tensor]) -> nn.Module:
+    """Return the network with integer weights and measured ranges. It has no check bits, so all 8 carry value."""
+    network = calibration.fitted(predictor.network, arithmetic.full_limits)
+    calibration.calibrate(network, predictor.network, predictor.normalize, batches)
+    return network
+
+
+class _Feed(CalibrationDataReader):
+    def __init__(self, batches: Sequence[Tensor]) -> None:
+        self.inputs = ({INPUT: as_input(images).numpy()} for images in batches)
+
+    def get_next(self) -> Any:
+        return next(self.inputs, None)
+
+
+def as_input(images: Tensor) -> Tensor:
+    return (images.float() / torch.iinfo(images.dtype).max).contiguous()
+
+
+def to_int8(model: onnx.ModelProto, batches: Sequence[Tensor]) -> onnx.ModelProto:
+    """Apply onnxruntime's quantiser. With no `batches`, the graph measures each input's ranges as it runs."""
+    # Weights of 7 bits cannot saturate the 16-bit sums of a CPU that has no VNNI.
+    settings: dict[str, Any] = {"per_channel": True, "reduce_range": True}
+    with tempfile.TemporaryDirectory() as folder, quiet_exporter():
+        path = Path(folder, "int8.onnx")
+        if batches:
+            settings |= {"op_types_to_quantize": ["Conv", "Gemm", "MatMul"], "nodes_to_exclude": _on_pixels(model)}
+            quantize_static(model, path, _Feed(batches), activation_type=QuantType.QUInt8, **settings)
+        else:
+            quantize_dynamic(model, path, op_types_to_quantize=["MatMul"], **settings)
+        return onnx.load(path)
+
+
+def _on_pixels(model: onnx.ModelProto) -> list[str]:
+    """Name the convolutions that read the picture. They are little of the work, and most of an upscaler's loss."""
+    shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+
+    def channels(node: onnx.NodeProto) -> int:
+        return shapes[node.input[1]][1] * next((each.i for each in node.attribute if each.name == "group"), 1)
+
+    convolutions = (node for node in model.graph.node if node.op_type == "Conv" and node.input[1] in shapes)
+    return [node.name for node in convolutions if channels(node) <= 3]
