@@ -4,8 +4,10 @@ import os
 import re
 import shutil
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
 from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
 
@@ -44,7 +46,7 @@ SLOW = {
     "report": "report {runs}/classification {runs}/reid output=out/page.html",
 }
 RANDOM_PART = re.compile(r"\.[0-9a-f]{8}(?=\.partial)")
-THEIRS = b"Someone's only copy.\n"
+LINKS = {"link to a file": "notes.txt", "link to a folder": "photos", "link to nothing": "new"}
 
 _watchers = []
 
@@ -93,33 +95,46 @@ def contents(folder):
     return {path: path.read_bytes() if path.is_file() else None for path in Path(folder).rglob("*")}
 
 
-def harm_done(line, names, prepare, plants=("link to a file", "link to a folder", "link to nothing", "file")):
-    """Returns each path and plant with which the command changed something outside, or lost the planted file."""
-    harm, top = [], Path.cwd()
-    for number, (name, plant) in enumerate((name, plant) for name in names for plant in plants):
-        if plant == "file" and RANDOM_PART.search(name):  # Only we make such names, and clear what a kill left.
-            continue
-        outside, work = top / f"{number}/outside", top / f"{number}/work"
-        for file in (outside / "photos/holiday/1.jpg", outside / "photos/paths.csv", outside / "notes.txt"):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(THEIRS)
-        work.mkdir()
-        os.chdir(work)
-        prepare()
-        shutil.rmtree(path := Path(name), ignore_errors=True)
-        path.unlink(missing_ok=True)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if plant == "file":
-            path.write_bytes(THEIRS)
-        else:
-            path.symlink_to(outside / {"file": "notes.txt", "folder": "photos", "nothing": "new"}[plant.split()[-1]])
-        before = contents(outside)
-        cli.main(line)  # It may refuse, but never with a traceback.
-        if contents(outside) != before:
-            harm.append((name, plant))
-        if plant == "file" and not any(kept and kept.startswith(THEIRS) for kept in contents(work).values()):
-            harm.append((name, plant))
-    return harm
+def plant(kind, name, outside):
+    for file in (outside / "photos/holiday/1.jpg", outside / "photos/paths.csv", outside / "notes.txt"):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("Someone's only copy.")
+    shutil.rmtree(path := Path(name), ignore_errors=True)
+    path.unlink(missing_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if kind == "file":
+        path.write_text(f"Someone's {name}\n")
+    else:
+        path.symlink_to(outside / LINKS[kind])
+
+
+def harm_done(line, names, kind, received=None):
+    """Yields each path at which this kind of plant is lost, or leads to a change outside.
+
+    Paths of one depth are tried together. Where the command refuses some, the others are tried again without them.
+    """
+    # Only we make names with a random part, and we clear what a kill has left under them.
+    names = [name for name in names if kind != "file" or not RANDOM_PART.search(name)]
+    top, groups = Path.cwd(), [[name for name in names if name.count("/") == depth] for depth in range(1, 5)]
+    for group in filter(None, groups):
+        os.chdir(trial := Path(mkdtemp(dir=top)))
+        if received:
+            shutil.copytree(received, "out")
+        outside = {name: trial / "outside" / str(number) for number, name in enumerate(group)}
+        for name in group:
+            plant(kind, name, outside[name])
+        before = {name: contents(outside[name]) for name in group}
+        with redirect_stderr(StringIO()) as error:
+            refused = cli.main(line)  # Never with a traceback.
+        left = b"".join(filter(None, contents("out").values()))
+        for name in group:
+            if contents(outside[name]) != before[name] or (kind == "file" and f"'s {name}\n".encode() not in left):
+                yield name, kind
+        if refused and len(group) > 1:
+            named = [name for name in group if re.search(rf"\b{re.escape(Path(name).name)}\b", error.getvalue())]
+            first = named if 0 < len(named) < len(group) else group[: len(group) // 2]
+            groups += [first, [name for name in group if name not in first]]
+    os.chdir(top)
 
 
 def test_every_command_that_writes_is_tried():
@@ -128,13 +143,15 @@ def test_every_command_that_writes_is_tried():
 
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
-def test_a_link_or_a_file_in_the_way_costs_nothing(name, places, reports):
+def test_a_link_or_a_file_in_the_way_costs_nothing(name, places, reports, monkeypatch):
+    monkeypatch.setattr("lightning_recipes.reporting.page.curve_charts", lambda *_: [])
     if name == "audit":
         write_model(places["runs"] / "hub")
     line = (QUICK | SLOW)[name].format(**places).split()
-    names = [path for path in paths_touched(line) if not re.match(r"out/\d+/(?!.*job\.json)", path)]  # As in "train".
+    # A sweep's jobs are runs, which are tried by themselves.
+    names = [path for path in paths_touched(line) if not re.match(r"out/\d+/(?!.*job\.json)", path)]
     assert len(names) > 1
-    assert harm_done(line, names, lambda: None) == []
+    assert [harm for kind in (*LINKS, "file") for harm in harm_done(line, names, kind)] == []
 
 
 @pytest.mark.parametrize(
@@ -150,5 +167,5 @@ def test_a_link_or_a_file_in_the_way_costs_nothing(name, places, reports):
 def test_a_link_in_a_received_folder_leads_nowhere(first, again, places):
     assert cli.main(first.format(**places).split()) == 0
     received, line = shutil.copytree("out", Path("received").absolute()), again.format(**places).split()
-    links = "link to a file", "link to a folder"
-    assert harm_done(line, paths_touched(line), lambda: shutil.copytree(received, "out"), links) == []
+    names = paths_touched(line)
+    assert [harm for kind in LINKS for harm in harm_done(line, names, kind, received)] == []

@@ -39,6 +39,7 @@ from lightning_recipes.networks.probing import count_flops
 from lightning_recipes.schema.recipe import RecipeConfig
 
 _UNITS = (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3))
+_WRITTEN_IN_PLACE = ("train.log", "tensorboard", "lightning_logs", "mlflow.db", "mlartifacts")
 _SPARE_CHECKPOINTS = ("best.ckpt", "epoch_*.ckpt", "step_*.ckpt")
 
 
@@ -57,11 +58,11 @@ def refuse_used_folder(path: Path) -> None:
 
 
 def _remove_links(run: Path) -> None:
-    """Someone else's run may have links where ours are written in place. Checkpoints that were moved are followed."""
-    for name in ("train.log", "tensorboard"):
-        if (run / name).is_symlink():
-            say(f"Note     Removed the link from {run / name} to {(run / name).readlink()}, so as not to write there.")
-            (run / name).unlink()
+    """Someone else's run may have links where logs are written in place. Checkpoints that were moved are followed."""
+    for top in map(run.joinpath, _WRITTEN_IN_PLACE):
+        for link in [top] if top.is_symlink() else list(filter(Path.is_symlink, top.rglob("*"))):
+            say(f"Note     Removed the link from {link} to {link.readlink()}, so as not to write there.")
+            link.unlink()
     if (folder := run / "checkpoints").is_symlink() and not (folder / "last.ckpt").is_file():
         raise RecipeError(f"{folder} is a link to {folder.readlink()}, which holds no last.ckpt. Remove the link.")
 
