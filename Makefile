@@ -48,7 +48,7 @@ gpu-wheels:
 	@test ! -e "$(WHEELS)" || { echo "$(WHEELS) exists. Remove it, or name another folder with WHEELS=."; exit 1; }
 	@# Hydra's parser has no published wheel.
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$(WHEELS)" "antlr4-python3-runtime==4.9.*"
-	$(DOWNLOAD) "hydra-core~=1.3.2" "pydantic>=2.11" braceexpand chardet lmdb psutil
+	$(DOWNLOAD) "hydra-core~=1.3.2" "pydantic>=2.11" braceexpand chardet lazy-loader lmdb psutil
 	$(DOWNLOAD) --no-deps imagecodecs pi-heif
 	@du -sh "$(WHEELS)"
 

@@ -1,5 +1,7 @@
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -16,6 +18,16 @@ def _isolated(tmp_path_factory):
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["LIGHTNING_RECIPES_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded(monkeypatch):
+    """No test depends on those before it. A seed that one gave to `seed_everything` would be the next one's default."""
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+    monkeypatch.delenv("PL_SEED_WORKERS", raising=False)
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -45,7 +45,7 @@ def _take(values: dict[str, Any], *optional: str, required: Sequence[str] = ()) 
 
 
 def _train(values: dict[str, Any]) -> bool:
-    from lightning_recipes.commands.unused_keys import warn_of_idle
+    from lightning_recipes.config.checks import warn_of_idle
     from lightning_recipes.config.sweeping import asks_for_sweep
 
     if asks_for_sweep(values):

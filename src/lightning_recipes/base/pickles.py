@@ -27,7 +27,7 @@ def read_pickle(path: Path) -> Any:
 
 class _Dtype:
     def __init__(self, code: str | bytes, *_: object) -> None:
-        self.dtype = np.dtype(code)
+        self.dtype = np.dtype(code.decode() if isinstance(code, bytes) else code)
         if self.dtype.kind not in "biuf":
             raise pickle.UnpicklingError(f"it holds an array of {self.dtype}, and not of numbers")
 

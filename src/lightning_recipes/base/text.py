@@ -1,4 +1,4 @@
-"""Text and CSV files."""
+"""Text, JSON and CSV files."""
 
 import csv
 import json
@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.errors import RecipeError
@@ -15,11 +16,21 @@ _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 _NUMBER = re.compile(r"-\d+(\.\d*)?(e[+-]?\d+)?|-inf")
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
-        return as_text(path.read_bytes(), path)
+        return path.read_bytes()
     except OSError as error:
         raise RecipeError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_json(path: Path) -> Any:
+    """Reads a JSON file that we wrote. Raises ValueError if it is damaged."""
+    return json.loads(read_bytes(path))
+
+
+def read_text(path: Path) -> str:
+    """Reads a file that a person or another tool saved."""
+    return as_text(read_bytes(path), path)
 
 
 def as_text(raw: bytes, name: object) -> str:

@@ -1,36 +1,5 @@
 """Image classification."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from lightning_recipes.base.lazy import lazy_names
-
-if TYPE_CHECKING:
-    from lightning_recipes.classification.data import ClassificationDataModule
-    from lightning_recipes.classification.metrics import BalancedAccuracy
-    from lightning_recipes.classification.module import ClassificationModule
-    from lightning_recipes.classification.predictor import Classifier, Prediction
-    from lightning_recipes.classification.teacher import Teacher
-
-__all__ = [
-    "BalancedAccuracy",
-    "ClassificationDataModule",
-    "ClassificationModule",
-    "Classifier",
-    "Prediction",
-    "Teacher",
-]
-__getattr__ = lazy_names(
-    __name__,
-    {
-        "BalancedAccuracy": "metrics",
-        "ClassificationDataModule": "data",
-        "ClassificationModule": "module",
-        "Classifier": "predictor",
-        "Prediction": "predictor",
-        "Teacher": "teacher",
-    },
-)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

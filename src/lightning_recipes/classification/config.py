@@ -11,11 +11,14 @@ from lightning_recipes.schema.optimizer import EmaConfig
 from lightning_recipes.schema.recipe import ModelConfig, PredictOptions, RecipeConfig
 from lightning_recipes.schema.section import Duration, Fraction, PathText, Replaceable, Section
 from lightning_recipes.schema.spec import ChannelMeans, ChannelStds, Interpolation
+from lightning_recipes.schema.usage import SCORERS, Needs, TrainingOnly, UsedBy, UsedByAll
 
 DIRECTIONS: dict[str, Literal["min", "max"]] = {"top1": "max", "top5": "max", "balanced_accuracy": "max", "loss": "min"}
 TAG_DIRECTIONS: dict[str, Literal["min", "max"]] = {"map": "max", "f1": "max", "loss": "min"}
 
 Share = Annotated[float, Field(gt=0, le=1)]
+_RANDAUGMENT = Needs("without augment.policy=randaugment", lambda keys: keys.policy == "randaugment")
+_MIXES = Needs("without augment.mixup or augment.cutmix", lambda keys: keys.mixup or keys.cutmix)
 
 
 def monitor_for_tags(monitor: str) -> str:
@@ -28,30 +31,32 @@ class ClassificationDataConfig(TagKeys, DataConfig):
 
     backend: Literal["torch", "dali"] = "torch"
     """The library that decodes and resizes. `dali` does so on the GPU if there is one."""
-    image_size: ImageSize | None = None
+    image_size: UsedByAll[ImageSize | None] = None
     """An integer or `[height, width]`. By default the network's own, which is mostly 224."""
-    crop_ratio: Share | None = None
+    crop_ratio: UsedByAll[Share | None] = None
     """The central share of the resized image that is scored. By default the weights' own, or 0.875."""
-    interpolation: Interpolation | None = None
+    interpolation: UsedByAll[Interpolation | None] = None
     """The resize filter. By default the weights' own, or bilinear."""
-    mean: ChannelMeans | None = None
+    mean: UsedByAll[ChannelMeans | None] = None
     """Of each channel, in [0, 1]. By default the weights' own, or ImageNet's."""
-    std: ChannelStds | None = None
+    std: UsedByAll[ChannelStds | None] = None
     """Of each channel. By default the weights' own, or ImageNet's."""
-    pixel_range: LowAndHigh | None = None
+    pixel_range: UsedByAll[LowAndHigh | None] = None
     """The stored values that mean black and white, such as `[0, 1023]`. By default those of each file's type."""
     num_classes: PositiveInt | None = None
     """Outputs of the network, where that should be more than the data has classes."""
-    balance: Fraction = 0.0
+    balance: TrainingOnly[Fraction] = 0.0
     """`true` or 1 draws every class equally often; 0.5 draws each by the square root of its size."""
-    in_memory: bool = False
+    in_memory: Annotated[
+        bool, UsedBy(*SCORERS), Needs("with data.backend=dali", lambda keys: keys.backend != "dali")
+    ] = False
     """Each loader process keeps the images that it has decoded. For small images, where decoding is the cost."""
     raw_order: RawOrder = "auto"
     """The channels of raw pixels in a Caffe2 database. `auto` is `bgr` for those of make_image_db, else `rgb`."""
 
 
 class AugmentConfig(Section):
-    min_crop_area: Share = 0.08
+    min_crop_area: Annotated[Share, Needs("with augment.shift", lambda keys: keys.shift is None)] = 0.08
     """The smallest share of an image's area that a random resized crop takes."""
     shift: NonNegativeInt | None = None
     """In place of that crop: take the view that is scored, and move it by up to so many pixels each way."""
@@ -63,7 +68,7 @@ class AugmentConfig(Section):
     """The same at the first step. Crops then grow in stages, and are full for the last quarter of the run."""
     policy: Literal["autoaugment", "randaugment", "trivialaugment"] | None = None
     """torchvision's AutoAugment (the ImageNet policy), RandAugment or TrivialAugmentWide."""
-    magnitude: Annotated[int, Field(ge=0, le=30)] = 9
+    magnitude: Annotated[int, Field(ge=0, le=30), _RANDAUGMENT] = 9
     """`randaugment`: the strength of its two operations, from 0 to 30."""
     jitter: Fraction = 0.0
     """Brightness, contrast and saturation are each multiplied by up to 1 ± this."""
@@ -77,7 +82,7 @@ class AugmentConfig(Section):
     """Mixup's alpha; 0 is off."""
     cutmix: NonNegativeFloat = 0.0
     """CutMix's alpha; 0 is off. With both on, each batch gets one of the two."""
-    mix_off: Duration = 0
+    mix_off: Annotated[Duration, _MIXES] = 0
     """The span at the end of the run that has neither."""
 
     @model_validator(mode="after")
@@ -103,14 +108,14 @@ class HeadConfig(Section):
     """Start a new head on trained weights as a linear probe of their features, not at random."""
     fit: bool = False
     """Train the last layer alone, as a logistic regression on the cached features of every training image."""
-    penalty: PositiveFloat | None = None
+    penalty: Annotated[PositiveFloat | None, Needs("without head.fit=true", lambda keys: keys.fit)] = None
     """`fit`: the weight of the L2 penalty. By default it is chosen by cross-validation on the training images."""
 
 
 class ConfidenceConfig(Section):
     calibrate: bool = True
     """Fit a temperature, and any tags' thresholds, at each validation whose images may select."""
-    references: NonNegativeInt | None = None
+    references: Annotated[NonNegativeInt | None, UsedBy("export")] = None
     """How many training images' features `best.ckpt` keeps, for `predict false_reject=X`. 0 exports none."""
 
 

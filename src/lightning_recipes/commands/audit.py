@@ -14,7 +14,7 @@ from lightning_recipes.base.workers import loader_workers
 from lightning_recipes.classification.audit import FOLDS, TABLES, Audit, describe_images, read_pooled
 from lightning_recipes.classification.config import ClassificationConfig
 from lightning_recipes.classification.facts import ClassificationFacts
-from lightning_recipes.commands.unused_keys import warn_of_unused
+from lightning_recipes.config.checks import warn_of_unused
 from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping
 from lightning_recipes.data.formats.finding import is_pattern

@@ -16,7 +16,7 @@ from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.text import write_csv
-from lightning_recipes.commands.unused_keys import warn_of_unused
+from lightning_recipes.config.checks import warn_of_unused
 from lightning_recipes.config.compose import Recipe, load_recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping
 from lightning_recipes.data.listing import ImageList, Joined

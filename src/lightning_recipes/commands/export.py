@@ -10,7 +10,7 @@ from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import absolute
-from lightning_recipes.commands.unused_keys import warn_of_unused
+from lightning_recipes.config.checks import warn_of_unused
 from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping, flatten, take_options
 from lightning_recipes.engine.models import Model, ModelPath, open_model

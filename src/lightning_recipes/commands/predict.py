@@ -10,7 +10,7 @@ from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.targets import accepts
 from lightning_recipes.base.workers import loader_workers
-from lightning_recipes.commands.unused_keys import warn_of_unused
+from lightning_recipes.config.checks import warn_of_unused
 from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping, take_options
 from lightning_recipes.core.task import Task

@@ -11,7 +11,7 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.classification.task import Classification
-from lightning_recipes.commands.unused_keys import warn_of_unused
+from lightning_recipes.config.checks import warn_of_unused
 from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping, take_options
 from lightning_recipes.engine.distributed.hardware import choose_hardware

@@ -10,7 +10,7 @@ from lightning_recipes.base import ranks
 from lightning_recipes.base.console import say, transcript, warn
 from lightning_recipes.base.errors import Interrupted, RecipeError, first_line
 from lightning_recipes.base.outputs import Outputs
-from lightning_recipes.commands.unused_keys import warn_of_idle
+from lightning_recipes.config.checks import warn_of_idle
 from lightning_recipes.config.compose import Recipe, load_recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping
 from lightning_recipes.core.optimization import check_optimizer, scheduler_call

@@ -1,4 +1,4 @@
-"""Checks that lie beyond the schema: misspelt arguments, other tools' keys, and what a resumed run may change."""
+"""Checks that lie beyond the schema: misspelt, foreign and idle keys, and what a resumed run may change."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,10 +7,13 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.console import warn
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.config.overrides import flatten
 from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.section import fields
+from lightning_recipes.schema.tasks import own_tasks
+from lightning_recipes.schema.usage import is_used, unmet_needs
 
 # These lists catch a misspelling without waiting for torch and Lightning to say what they take.
 TRAINER_ARGUMENTS = """
@@ -61,6 +64,8 @@ _RESUMABLE = (
     *("data.root", "data.val_root", "data.test_root", "data.workers", "data.backend"),
     *(f"trainer.{key}" for key in _TRAINER_KEYS.split()),
 )
+# Only training reads these, whatever a task of the user's does with its other keys.
+_ALWAYS_TRAINING = ("optimizer", "schedule", "logger", "callbacks", "run_dir", "resume", "report", "compile")
 
 
 @contextmanager
@@ -117,3 +122,35 @@ def _same(first: Any, second: Any) -> bool:
     if isinstance(first, float) and isinstance(second, float):
         return math.isclose(first, second, rel_tol=1e-12)
     return bool(first == second) or (first in (None, {}) and second in (None, {}))
+
+
+def warn_of_idle(given: Mapping[str, Any], config: RecipeConfig) -> None:
+    """Warns of the overrides that the rest of a training run's config leaves with nothing to do."""
+    if config.task not in own_tasks():
+        return
+    for line in unmet_needs(given, config):
+        warn(line)
+    if getattr(getattr(config, "head", None), "fit", False):
+        _warn_no_effect([key for key in given if key.startswith("augment.")], "with head.fit=true")
+
+
+def warn_of_unused(command: str, given: Mapping[str, Any], config: RecipeConfig, from_checkpoint: bool) -> None:
+    """Warns of the overrides that a command does not read. A config group such as `machine=cpu` is no key."""
+    known = fields(type(config)) if config.task in own_tasks() else _ALWAYS_TRAINING
+
+    def is_read(key: str) -> bool:
+        if key in ("data.root", "data.num_classes") and not from_checkpoint:
+            return True  # The classes may have to come from the data.
+        return is_used(key, type(config), command) and not (key == "trainer.precision" and config.score_in_fp32)
+
+    unused = [key for key in given if key.partition(".")[0] in known and not is_read(key)]
+    _warn_no_effect(unused, f"on {command}")
+    devices = config.trainer.devices
+    several = len(devices) > 1 if isinstance(devices, list) else devices not in (1, "auto")
+    if command != "evaluate" and "trainer.devices" in given and "trainer.devices" not in unused and several:
+        warn(f"trainer.devices={devices} has no effect beyond its first: {command} runs on one device.")
+
+
+def _warn_no_effect(keys: list[str], where: str) -> None:
+    if keys:
+        warn(f"{format_truncated(keys, 10)} {'has' if len(keys) == 1 else 'have'} no effect {where}.")

@@ -97,7 +97,8 @@ class Findings:
     @contextmanager
     def accounting(self, expects_annotations: bool = True) -> Iterator[None]:
         """Reports the files that listing passes over inside the block, also where it fails for want of them."""
-        token = _passed_over.set(passed := {})
+        passed: dict[str, str] = {}
+        token = _passed_over.set(passed)
         try:
             yield
         finally:

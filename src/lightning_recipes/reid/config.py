@@ -9,24 +9,27 @@ from lightning_recipes.schema.optimizer import OptimizerConfig
 from lightning_recipes.schema.recipe import ModelConfig, PredictOptions, RecipeConfig
 from lightning_recipes.schema.section import Fraction, PathText, Replaceable, Section
 from lightning_recipes.schema.spec import ChannelMeans, ChannelStds, Interpolation
+from lightning_recipes.schema.usage import PREDICTORS, Needs, UsedBy, UsedByAll
 
 AtLeastTwo = Annotated[int, Field(ge=2)]
+_TRIPLETS = Needs("without loss.triplet_weight", lambda keys: keys.triplet_weight)
+_RERANKS = Needs("without scoring.rerank=true", lambda keys: keys.rerank)
 
 
 class ReidDataConfig(TableKeys, DataConfig):
-    image_size: ImageSize | None = None
+    image_size: UsedByAll[ImageSize | None] = None
     """An integer or `[height, width]`, which images are stretched to. By default `[256, 128]`."""
-    interpolation: Interpolation | None = None
+    interpolation: UsedByAll[Interpolation | None] = None
     """The resize filter. By default the weights' own, or bilinear."""
-    mean: ChannelMeans | None = None
+    mean: UsedByAll[ChannelMeans | None] = None
     """Of each channel, in [0, 1]. By default the weights' own, or ImageNet's."""
-    std: ChannelStds | None = None
+    std: UsedByAll[ChannelStds | None] = None
     """Of each channel. By default the weights' own, or ImageNet's."""
-    pixel_range: LowAndHigh | None = None
+    pixel_range: UsedByAll[LowAndHigh | None] = None
     """The stored values that mean black and white, such as `[0, 1023]`. By default those of each file's type."""
     num_classes: PositiveInt | None = None
     """Rows of the head, where that should be more than the data has identities."""
-    images_per_identity: AtLeastTwo | None = None
+    images_per_identity: Annotated[AtLeastTwo | None, UsedBy("check")] = None
     """K of P×K batches. By default a batch takes images at random."""
     cameras: bool = True
     """`false` ignores cameras in scoring, so that only the image itself is left out of a query's gallery."""
@@ -65,7 +68,7 @@ class HeadConfig(Section):
     """By default 0.35 for `am_softmax` and 0.5 for `arcface`."""
     scale: PositiveFloat | None = None
     """What cosines are multiplied by. By default 30 for `am_softmax` and 64 for `arcface`."""
-    sharded: bool = True
+    sharded: Annotated[bool, UsedBy("check")] = True
     """Split the classes over the ranks. With `false` each rank holds them all, under DDP."""
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Below 1, a pass uses the batch's own classes and this share of the others."""
@@ -99,9 +102,9 @@ class LossConfig(Replaceable):
     """Your own loss of (embeddings, identities), which is added to the head's. Other keys go to its constructor."""
     label_smoothing: Fraction = 0.0
     """The share of each target that is spread over all classes."""
-    triplet_weight: NonNegativeFloat = 0.0
+    triplet_weight: Annotated[NonNegativeFloat, UsedBy("check")] = 0.0
     """The weight of the batch-hard triplet loss. It needs `data.images_per_identity`."""
-    triplet_margin: NonNegativeFloat = 0.3
+    triplet_margin: Annotated[NonNegativeFloat, _TRIPLETS] = 0.3
     """How much farther than its farthest match an image's nearest stranger should be."""
 
 
@@ -110,11 +113,11 @@ class ScoringConfig(Section):
     """Average each image's embedding with its mirror image's, in scoring and in prediction."""
     rerank: bool = False
     """Add scores after k-reciprocal re-ranking, as `map_reranked` and so on, and re-rank predicted matches."""
-    rerank_k1: PositiveInt = 20
+    rerank_k1: Annotated[PositiveInt, _RERANKS] = 20
     """The neighbours among which reciprocal ones are sought."""
-    rerank_k2: PositiveInt = 6
+    rerank_k2: Annotated[PositiveInt, _RERANKS] = 6
     """The neighbours whose encodings are averaged."""
-    rerank_lambda: Fraction = 0.3
+    rerank_lambda: Annotated[Fraction, _RERANKS] = 0.3
     """The original distance's share of the final one."""
 
 
@@ -127,7 +130,7 @@ class ReidConfig(RecipeConfig):
     head: HeadConfig = Field(default_factory=HeadConfig)
     augment: AugmentConfig = Field(default_factory=AugmentConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
-    scoring: ScoringConfig = Field(default_factory=ScoringConfig)
+    scoring: Annotated[ScoringConfig, UsedBy("evaluate", "export", *PREDICTORS)] = Field(default_factory=ScoringConfig)
 
     @model_validator(mode="after")
     def _sections_agree(self) -> "ReidConfig":

@@ -1,6 +1,5 @@
 """Whether two images show the same identity: error rates, LFW's protocol, and thresholds for false accepts."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from lightning_recipes.base import ranks
 from lightning_recipes.base.errors import RecipeError, refuse_newer
-from lightning_recipes.base.text import read_text
+from lightning_recipes.base.text import read_json
 from lightning_recipes.networks.checkpoints import checksum
 from lightning_recipes.reid.retrieval import JUNK, Labels, Similarity, own_chunks
 from lightning_recipes.schema.spec import InputSpec
@@ -277,7 +276,7 @@ class Calibration(BaseModel):
 def read_calibration(path: Path) -> Calibration:
     """Read the first set's calibration from a file that `evaluate` wrote."""
     try:
-        saved = next(iter(json.loads(read_text(path))["details"].values()))["calibration"]
+        saved = next(iter(read_json(path)["details"].values()))["calibration"]
         refuse_newer(path, saved["format_version"], FORMAT_VERSION)
         return Calibration.model_validate(saved)
     except (ValueError, KeyError, TypeError, AttributeError, StopIteration):

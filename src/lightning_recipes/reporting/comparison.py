@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.text import read_text
+from lightning_recipes.base.text import read_json
 from lightning_recipes.config.files import read_yaml
 from lightning_recipes.config.overrides import flatten
 from lightning_recipes.reporting.charts import curve_charts
@@ -54,7 +54,7 @@ def _typed_keys(folders: Sequence[Path]) -> list[dict[str, str]] | None:
     """The overrides of a sweep's jobs, which are shorter than what they change. None for other runs."""
     if len({folder.parent for folder in folders}) == 1:
         with suppress(RecipeError, ValueError, KeyError, TypeError):
-            return [dict(json.loads(read_text(folder / JOB_FILE))["overrides"]) for folder in folders]
+            return [dict(read_json(folder / JOB_FILE)["overrides"]) for folder in folders]
     return None
 
 

@@ -1,6 +1,5 @@
 """Having a task draw its pictures of a run's best weights."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from pydantic import BaseModel
 
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.text import read_text, to_json, write_text
+from lightning_recipes.base.text import read_json, to_json, write_text
 from lightning_recipes.config.files import read_yaml
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.pictures import Picture
@@ -30,7 +29,7 @@ def kept_pictures(run: Path, step: int | None) -> list[Picture] | None:
     """The pictures of the weights of that step, if the run holds them."""
     path = run / "pictures.json"
     try:
-        kept = _Kept.model_validate(json.loads(read_text(path))) if path.is_file() else None
+        kept = _Kept.model_validate(read_json(path)) if path.is_file() else None
     except (RecipeError, ValueError):
         return None
     return kept.pictures if kept and kept.step == step else None

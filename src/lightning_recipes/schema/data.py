@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
 from lightning_recipes.schema.section import PathText, Section
+from lightning_recipes.schema.usage import READERS, SCORERS, UsedBy, UsedByAll
 
 SPLIT_KEYS = ("val_fraction", "test_fraction", "split_seed", "group_by", "folds", "fold")
 """The keys that decide what is held out."""
@@ -66,7 +67,7 @@ class TableKeys(Section):
     """What the parts of a path mean, as in `*/{label}/*`. Also `{split}`, `{group}` and `{camera}`."""
     leave_out: list[Text] = Field(default_factory=list)
     """Labels, folders or globs whose images are left out of every set, such as `[unlabelled,*_mask.png]`."""
-    skip_unreadable: bool = False
+    skip_unreadable: Annotated[bool, UsedBy(*READERS, "predict")] = False
     """Read every image before the run, and leave out and count those that are corrupt or missing."""
 
 
@@ -75,7 +76,7 @@ class TagKeys(TableKeys):
 
     label_column: Text | Annotated[list[Text], Field(min_length=1)] | None = None  # type: ignore[assignment]
     """The column that holds the label, or a list with a column of 0 and 1 for each tag. By default it is recognised."""
-    multi_label: bool = False
+    multi_label: UsedByAll[bool] = False
     """An image may have any number of labels, scored by `map` and `f1`. A list as `label_column` implies it."""
     minus_one: Literal["absent", "present", "leave_out"] | None = None
     """What -1 means in a tag's column. `leave_out` drops the image."""
@@ -97,9 +98,9 @@ class DataConfig(Section):
     """A separate validation set, or a mapping of names to sets whose first is monitored."""
     test_root: PathText | dict[str, PathText] | None = None
     """A separate test set, or a mapping of names to sets."""
-    val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    val_fraction: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, UsedBy(*SCORERS, "check")] = None
     """The share of the training data to hold out for validation, where the data has no such set."""
-    test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0
+    test_fraction: Annotated[float, Field(ge=0, lt=1), UsedBy(*SCORERS, "check")] = 0
     """The share to hold out for testing, where the data has no such set."""
     split_seed: NonNegativeInt = 0
     """Picks what is held out. The split is saved with the run and does not move with `seed`."""
@@ -107,13 +108,13 @@ class DataConfig(Section):
     """What stays on one side of every split: a column, `folder`, or a pattern on the path. `false` for nothing."""
     folds: Annotated[int, Field(ge=2)] | None = None
     """Cross-validation: the training data is cut into so many folds, and one of them is the validation set."""
-    fold: NonNegativeInt | None = None
+    fold: Annotated[NonNegativeInt | None, UsedBy(*SCORERS, "check")] = None
     """Which fold that is, counted from 0. By default the first."""
-    batch_size: PositiveInt = 256
+    batch_size: Annotated[PositiveInt, UsedBy(*READERS, "predict")] = 256
     """Samples per optimizer step, over all devices, nodes and accumulation."""
-    workers: NonNegativeInt | Literal["auto"] = "auto"
+    workers: Annotated[NonNegativeInt | Literal["auto"], UsedBy(*SCORERS, "audit", "predict")] = "auto"
     """Loader processes per device. They change no result."""
-    backend: str = "torch"
+    backend: Annotated[str, UsedBy(*SCORERS, "check")] = "torch"
     """The library that decodes and resizes."""
 
     @model_validator(mode="after")

@@ -13,6 +13,13 @@ from pydantic import (
 )
 
 from lightning_recipes.schema.section import Duration, Replaceable, Section
+from lightning_recipes.schema.usage import Needs, UsedBy
+
+_AVERAGES = Needs("without ema.decay", lambda keys: keys.decay)
+
+
+def _for_schedules(*names: str) -> Needs:
+    return Needs(f"without schedule.name={' or '.join(names)}", lambda keys: keys.target or keys.name in names)
 
 
 class OptimizerConfig(Section):
@@ -29,9 +36,9 @@ class OptimizerConfig(Section):
         "transformer_lr",
     )
 
-    name: Literal["sgd", "adam", "adamw", "lamb", "muon"] | None = "sgd"
+    name: Annotated[Literal["sgd", "adam", "adamw", "lamb", "muon"] | None, UsedBy("check")] = "sgd"
     """`sgd` has momentum 0.9 unless `momentum` is given."""
-    target: str | None = Field(default=None, alias="_target_")
+    target: Annotated[str | None, UsedBy("check")] = Field(default=None, alias="_target_")
     """Any optimizer class, in place of `name`."""
     lr: NonNegativeFloat = 0.1
     """The peak learning rate. It is never rescaled for the batch size or the device count."""
@@ -67,17 +74,17 @@ class ScheduleConfig(Replaceable):
     """`_target_`: how often it advances. By default each epoch, or each step under `trainer.max_steps`."""
     warmup: Duration = 0
     """The span of a linear rise from `warmup_lr` to `optimizer.lr`."""
-    warmup_lr: NonNegativeFloat = 0.0
+    warmup_lr: Annotated[NonNegativeFloat, Needs("without schedule.warmup", lambda keys: keys.warmup)] = 0.0
     """The rate of the first step of a warm-up."""
     milestones: list[Duration] = []
     """`step`: the points at which the rate is multiplied by `factor`."""
     period: Duration | None = None
     """`step`: the span between such points, in place of `milestones`. With neither, a third of the run."""
-    factor: PositiveFloat = 0.1
+    factor: Annotated[PositiveFloat, _for_schedules("step")] = 0.1
     """`step`: the multiplier."""
-    power: PositiveFloat = 2.0
+    power: Annotated[PositiveFloat, _for_schedules("polynomial")] = 2.0
     """`polynomial`: the exponent."""
-    final_lr: NonNegativeFloat = 0.0
+    final_lr: Annotated[NonNegativeFloat, _for_schedules("cosine", "polynomial")] = 0.0
     """`polynomial` and `cosine`: the rate at the end."""
 
     @classmethod
@@ -106,7 +113,7 @@ class ScheduleConfig(Replaceable):
 class EmaConfig(Section):
     decay: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Turns the moving average of the weights on: the share of it that each update keeps, such as 0.999."""
-    warmup: bool = True
+    warmup: Annotated[bool, _AVERAGES] = True
     """Keep at most 1 - n^(-2/3) at update n, so that the early weights are soon forgotten."""
-    every: PositiveInt = 1
+    every: Annotated[PositiveInt, _AVERAGES] = 1
     """Steps between updates."""

@@ -15,6 +15,7 @@ from lightning_recipes.schema.data import DataConfig
 from lightning_recipes.schema.optimizer import OptimizerConfig, ScheduleConfig
 from lightning_recipes.schema.section import PathText, Replaceable, Section
 from lightning_recipes.schema.trainer import CheckpointingConfig, TrainerConfig
+from lightning_recipes.schema.usage import READERS, SCORERS, UsedBy, UsedByAll
 
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]
 Names = Annotated[
@@ -77,43 +78,45 @@ class ModuleConfig(Replaceable):
 
 
 class RecipeConfig(Section):
-    recipe: str = "custom"
+    recipe: UsedByAll[str] = "custom"
     """The recipe's name."""
-    task: str = ""
+    task: UsedByAll[str] = ""
     """One of ours, or the import path of a `Task` class."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[NonNegativeInt, UsedBy(*SCORERS)] = 0
     """Sets the initial weights, the order of the samples and their augmentation."""
-    monitor: str = "val/loss"
+    monitor: Annotated[str, UsedBy("evaluate", "export")] = "val/loss"
     """The score that picks `best.ckpt` and ranks a sweep."""
-    run_dir: PathText | None = None
+    run_dir: Annotated[PathText | None, UsedBy("check")] = None
     """Where the run is written. By default a new folder under `outputs/RECIPE/`."""
-    resume: Literal["auto"] | PathText | None = Field(default=None, union_mode="left_to_right")
+    resume: Annotated[Literal["auto"] | PathText | None, UsedBy("check")] = Field(
+        default=None, union_mode="left_to_right"
+    )
     """A run to continue; or `auto` with `run_dir`: start it, continue it, or do nothing if it is finished."""
-    init_from: PathText | None = None
+    init_from: UsedByAll[PathText | None] = None
     """Start from the weights of a run, a checkpoint, a safetensors file or a state dict."""
-    init_exclude: Names = []
+    init_exclude: UsedByAll[Names] = []
     """Layers, keys or patterns that `init_from` leaves out, such as `[fc]`."""
-    init_rename: dict[Name, Name] = {}
+    init_rename: UsedByAll[dict[Name, Name]] = {}
     """Prefixes of the keys in `init_from`, and what the network calls them, such as `{encoder: features}`."""
     compile: bool | Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = False
     """Run the network through `torch.compile`."""
-    score_in_fp32: bool = True
+    score_in_fp32: Annotated[bool, UsedBy("evaluate")] = True
     """`false` scores in the training precision, which is faster and moves scores a little."""
     report: bool = True
     """Write `report.html` when the run ends."""
-    data: DataConfig = Field(default_factory=DataConfig)
-    model: ModelConfig = Field(default_factory=ModelConfig)
-    module: ModuleConfig = Field(default_factory=ModuleConfig)
+    data: Annotated[DataConfig, UsedBy(*READERS)] = Field(default_factory=DataConfig)
+    model: UsedByAll[ModelConfig] = Field(default_factory=ModelConfig)
+    module: Annotated[ModuleConfig, UsedBy("evaluate")] = Field(default_factory=ModuleConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
-    trainer: TrainerConfig = Field(default_factory=TrainerConfig)
+    trainer: Annotated[TrainerConfig, UsedBy("evaluate")] = Field(default_factory=TrainerConfig)
     checkpointing: CheckpointingConfig = Field(default_factory=CheckpointingConfig)
     logger: Parts = {}
     """Lightning loggers by name, each with a `_target_`. They run beside the CSV and TensorBoard logs."""
     callbacks: Parts = {}
     """Lightning callbacks by name, each with a `_target_`."""
 
-    metrics: Parts = {}
+    metrics: Annotated[Parts, UsedBy("evaluate")] = {}
     """torchmetrics `Metric`s by name, each with a `_target_`. They are scored as `val/NAME`."""
 
     resumable_keys: ClassVar[tuple[str, ...]] = ()

@@ -5,8 +5,11 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from lightning_recipes.schema.section import Fraction, Section
+from lightning_recipes.schema.usage import SCORERS, Needs, TrainingOnly, UsedBy
 
 _TimeUnit = Literal["weeks", "days", "hours", "minutes", "seconds", "milliseconds", "microseconds"]
+_DEVICE = UsedBy("evaluate", "protect", "faults", "audit", "predict")
+_CLIPS = Needs("without trainer.gradient_clip_val", lambda trainer: trainer.gradient_clip_val)
 
 
 class TrainerConfig(Section):
@@ -14,15 +17,17 @@ class TrainerConfig(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    max_epochs: PositiveInt | None = None
+    max_epochs: TrainingOnly[PositiveInt | None] = None
     """The length in epochs. Setting it clears `max_steps`."""
-    max_steps: PositiveInt | None = None
+    max_steps: TrainingOnly[PositiveInt | None] = None
     """The length in optimizer steps. Setting it clears `max_epochs`."""
-    max_time: Annotated[str, Field(pattern=r"^\d+:\d+:\d+:\d+$")] | dict[_TimeUnit, float] | None = None
+    max_time: TrainingOnly[Annotated[str, Field(pattern=r"^\d+:\d+:\d+:\d+$")] | dict[_TimeUnit, float] | None] = None
     """`DD:HH:MM:SS` after which the run saves and stops, to be resumed."""
-    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
+    accelerator: Annotated[Literal["auto", "cpu", "gpu", "cuda", "mps"], _DEVICE] = "auto"
     """`auto` takes GPUs where there are any."""
-    devices: PositiveInt | Literal["auto", -1] | Annotated[list[NonNegativeInt], Field(min_length=1)] = "auto"
+    devices: Annotated[
+        PositiveInt | Literal["auto", -1] | Annotated[list[NonNegativeInt], Field(min_length=1)], _DEVICE
+    ] = "auto"
     """A count of GPUs or CPU processes per node, or a list of GPU indices."""
     num_nodes: PositiveInt = 1
     """Taken from torchrun or SLURM where they start the job."""
@@ -30,27 +35,27 @@ class TrainerConfig(Section):
     """How long ranks wait for another, such as rank 0 while it indexes the data, before the job fails."""
     precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"
     """`auto`: bf16 where it is native, fp16 on older GPUs, else fp32. `32`, `bf16` and `16` work too."""
-    accumulate_grad_batches: PositiveInt = 1
+    accumulate_grad_batches: Annotated[PositiveInt, UsedBy(*SCORERS, "check")] = 1
     """Passes that each step's batch is cut into. It saves memory and leaves `data.batch_size` as it is."""
-    gradient_clip_val: PositiveFloat | None = None
+    gradient_clip_val: TrainingOnly[PositiveFloat | None] = None
     """The largest gradient norm, or value."""
-    gradient_clip_algorithm: Literal["norm", "value"] = "norm"
+    gradient_clip_algorithm: Annotated[Literal["norm", "value"], UsedBy(), _CLIPS] = "norm"
     """What `gradient_clip_val` limits."""
-    sync_batchnorm: bool = False
+    sync_batchnorm: TrainingOnly[bool] = False
     """Batch statistics over all GPUs."""
     deterministic: bool | Literal["warn"] = False
     """Only deterministic GPU kernels, and no cuDNN autotuning."""
-    limit_train_batches: PositiveInt | Annotated[float, Field(gt=0, le=1)] | None = None
+    limit_train_batches: TrainingOnly[PositiveInt | Annotated[float, Field(gt=0, le=1)] | None] = None
     """Steps per epoch, or a share of them."""
-    limit_val_batches: NonNegativeInt | Fraction | None = None
+    limit_val_batches: Annotated[NonNegativeInt | Fraction | None, UsedBy(*SCORERS, "check")] = None
     """Batches per validation, or a share of them. With 0 no validation set is needed."""
-    val_check_interval: PositiveInt | Annotated[float, Field(gt=0, le=1)] | None = None
+    val_check_interval: TrainingOnly[PositiveInt | Annotated[float, Field(gt=0, le=1)] | None] = None
     """Steps between validations, or a share of an epoch. The last step is always validated."""
-    check_val_every_n_epoch: PositiveInt | None = 1
+    check_val_every_n_epoch: TrainingOnly[PositiveInt | None] = 1
     """Epochs between validations. With `null`, `val_check_interval` counts across epochs."""
-    num_sanity_val_steps: Annotated[int, Field(ge=-1)] = 0
+    num_sanity_val_steps: TrainingOnly[Annotated[int, Field(ge=-1)]] = 0
     """Validation batches to try before training."""
-    log_every_n_steps: PositiveInt = 50
+    log_every_n_steps: TrainingOnly[PositiveInt] = 50
     """Steps between rows of the logs. Each epoch's last step is logged too."""
     enable_progress_bar: bool = True
     """`false` leaves the line after each validation."""
@@ -58,7 +63,7 @@ class TrainerConfig(Section):
     """Try the run on one training and one validation batch, or on so many. Outside loggers are left out."""
     overfit_batches: NonNegativeInt | Fraction = 0
     """Train on the same few batches, or share of the batches, in every epoch. Validation takes as many."""
-    profiler: Literal["simple", "advanced", "pytorch"] | None = None
+    profiler: TrainingOnly[Literal["simple", "advanced", "pytorch"] | None] = None
     """Writes its report to the run folder."""
 
     @property
@@ -83,7 +88,7 @@ class TrainerConfig(Section):
 
 
 class CheckpointingConfig(Section):
-    best: Literal["monitor", "last"] = "monitor"
+    best: Annotated[Literal["monitor", "last"], UsedBy(*SCORERS, "check")] = "monitor"
     """What picks `best.ckpt`. Use `last` where the only held-out set is a benchmark."""
     every_minutes: PositiveFloat | None = 10
     """Refresh `last.ckpt` this often, as well as after each epoch and validation."""

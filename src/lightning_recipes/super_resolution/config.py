@@ -9,6 +9,7 @@ from lightning_recipes.schema.optimizer import EmaConfig, ScheduleConfig
 from lightning_recipes.schema.recipe import RecipeConfig
 from lightning_recipes.schema.section import Fraction, Replaceable, Section
 from lightning_recipes.schema.trainer import TrainerConfig
+from lightning_recipes.schema.usage import PREDICTORS, SCORERS, Needs, TrainingOnly, UsedBy, UsedByAll
 
 
 def _in_order(bounds: list[float]) -> list[float]:
@@ -18,6 +19,7 @@ def _in_order(bounds: list[float]) -> list[float]:
 
 
 _RANGE = BeforeValidator(lambda value: [value, value] if isinstance(value, int | float) else value)
+_UPSCALES = UsedBy("evaluate", "export", *PREDICTORS)
 _PAIR = Field(min_length=2, max_length=2)
 Blur = Annotated[list[Annotated[float, Field(ge=0, le=20)]], _PAIR, _RANGE, AfterValidator(_in_order)]
 Noise = Annotated[list[Annotated[float, Field(ge=0, le=255)]], _PAIR, _RANGE, AfterValidator(_in_order)]
@@ -32,13 +34,13 @@ Filters = Annotated[
 class SuperResolutionDataConfig(TableKeys, DataConfig):
     batch_size: PositiveInt = 16
     """Patches per optimizer step, over all devices, nodes and accumulation."""
-    scale: Annotated[int, Field(ge=1, le=16)] = 2
+    scale: UsedByAll[Annotated[int, Field(ge=1, le=16)]] = 2
     """How many times larger each side of the output is. 1 restores an image at its own size."""
-    patch_size: PositiveInt = 48
+    patch_size: Annotated[PositiveInt, UsedBy("check")] = 48
     """The side of a low-resolution training patch."""
-    channels: Literal[1, 3] = 3
+    channels: UsedByAll[Literal[1, 3]] = 3
     """1 trains a network for grey images, and makes colour ones grey."""
-    pixel_range: LowAndHigh | None = None
+    pixel_range: UsedByAll[LowAndHigh | None] = None
     """The stored values that mean black and white, such as `[0, 1023]`. By default those of each file's type."""
     pair_names: Annotated[list[Text], Field(min_length=2, max_length=2)] | Literal[False] | None = None
     """As in `[NOISY,GT]`: an input's path is its clean image's, with the second word replaced by the first."""
@@ -64,13 +66,13 @@ class DegradeConfig(Section):
     """The resize filters to draw from."""
     noise: Noise | None = None
     """The range of the Gaussian noise's σ, in 8-bit grey levels."""
-    grey_noise: Fraction = 0.4
+    grey_noise: Annotated[Fraction, Needs("without degrade.noise", lambda keys: keys.noise)] = 0.4
     """The chance that the noise is the same in all channels."""
     jpeg: Quality | None = None
     """The range of the JPEG quality."""
     second_round: Fraction = 0.0
     """The chance of going through all the steps twice, as a photo does that is edited and saved again."""
-    skip: Fraction = 0.0
+    skip: TrainingOnly[Fraction] = 0.0
     """The chance that training leaves out the blur, the noise or the JPEG, drawn for each."""
     clean: Fraction = 0.0
     """The share of training inputs that are only shrunk by bicubic. 1 turns all degradation off, in scoring too."""
@@ -91,11 +93,11 @@ class LossConfig(Replaceable):
 
 
 class ScoringConfig(Section):
-    color: Literal["y", "rgb"] = "y"
+    color: Annotated[Literal["y", "rgb"], UsedBy("evaluate", "export")] = "y"
     """What is compared: BT.601's luma, or all three channels. A one-channel network is scored on its own plane."""
-    border: NonNegativeInt | None = None
+    border: Annotated[NonNegativeInt | None, UsedBy("evaluate", "export", "check")] = None
     """Output pixels left out at each edge. By default as many as the scale."""
-    bits: Literal[8, 16] = 8
+    bits: Annotated[Literal[8, 16], UsedBy("evaluate", "export")] = 8
     """The depth that both images are rounded to. The papers use 8."""
 
 
@@ -127,11 +129,11 @@ class SuperResolutionConfig(RecipeConfig):
     """The score that picks `best.ckpt` and ranks a sweep."""
     data: SuperResolutionDataConfig = Field(default_factory=SuperResolutionDataConfig)
     augment: AugmentConfig = Field(default_factory=AugmentConfig)
-    degrade: DegradeConfig = Field(default_factory=DegradeConfig)
+    degrade: Annotated[DegradeConfig, UsedBy(*SCORERS)] = Field(default_factory=DegradeConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
     ema: EmaConfig = Field(default_factory=EmaConfig)
-    scoring: ScoringConfig = Field(default_factory=ScoringConfig)
-    upscale: UpscaleConfig = Field(default_factory=UpscaleConfig)
+    scoring: Annotated[ScoringConfig, _UPSCALES] = Field(default_factory=ScoringConfig)
+    upscale: Annotated[UpscaleConfig, _UPSCALES] = Field(default_factory=UpscaleConfig)
     schedule: SuperResolutionScheduleConfig = Field(default_factory=SuperResolutionScheduleConfig)
     trainer: SuperResolutionTrainerConfig = Field(default_factory=SuperResolutionTrainerConfig)
 

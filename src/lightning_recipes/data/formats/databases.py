@@ -20,7 +20,7 @@ from lightning_recipes.base.atomic import folder_contents
 from lightning_recipes.base.cache import CacheFile, CacheNotWritable, file_checksum, file_stamp
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import Damaged, RecipeError, first_line, format_truncated, refuse_newer
-from lightning_recipes.base.text import read_text, write_text
+from lightning_recipes.base.text import read_json, write_text
 from lightning_recipes.data.findings import Report
 from lightning_recipes.data.formats.index import Columns, Format, IndexWriter, ShardIndex
 from lightning_recipes.data.formats.shards import Shards, read_shards
@@ -395,7 +395,7 @@ def read_database(folder: Path, report: Report, raw_order: RawOrder = "auto") ->
 def _read_pack(folder: Path) -> SampleTable:
     path = folder / MANIFEST
     try:
-        content = json.loads(read_text(path))
+        content = read_json(path)
         refuse_newer(folder, content["format_version"], FORMAT_VERSION)
         images = _PackedImages(folder, content["names"], content.get("record_crc32"))
         classes = [str(name) for name in content["classes"]]

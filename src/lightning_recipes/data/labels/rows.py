@@ -185,9 +185,10 @@ class TableFiller:
     def unnamed(self) -> list[str]:
         """Returns the images that no row names, but for those in the folders of other splits."""
         names = self.matcher.finder.names
-        for rows in [*self._rows.values(), dict.fromkeys(self._clean)]:
+        for rows in self._rows.values():
             names = [name for name in names if name not in rows]
-        return [name for name in names if self._home(name) in (None, *self._rows)]
+        clean = set(self._clean)
+        return [name for name in names if name not in clean and self._home(name) in (None, *self._rows)]
 
     def _home(self, name: str) -> str | None:
         return self.homes.get(name.partition("/")[0])

@@ -115,7 +115,7 @@ def frame_sheet(frame: Any) -> Sheet:
 
 def sidecar_sheet(folder: Path, names: Iterable[str]) -> Sheet | None:
     """Reads the files beside each image: the fields of NAME.json, and NAME.cls and NAME.txt as `cls` and `txt`."""
-    records, stems = {}, list[str]()
+    records, stems = dict[int, dict[str, Any]](), list[str]()
     for count, name in enumerate(names):
         if count == _PROBED and not records:
             break

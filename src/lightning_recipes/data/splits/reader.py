@@ -192,8 +192,10 @@ class Splits:
         if failures:
             warn(f"Skipping {len(failures):,} of the {len(found):,} {name} images.\n{first_few(failures.values())}")
         found = found.subset(~np.isin(np.arange(len(found)), list(failures)))
-        sides = {side: table for side in ("queries", "gallery") if (table := getattr(found, side))}
-        return replace(found, **{side: self.readable(f"{name} {side}", table) for side, table in sides.items()})
+        queries = found.queries and self.readable(f"{name} queries", found.queries)
+        return replace(
+            found, queries=queries, gallery=found.gallery and self.readable(f"{name} gallery", found.gallery)
+        )
 
     def origin(self) -> str:
         """For a summary: where the sets came from, if the data does not have them."""

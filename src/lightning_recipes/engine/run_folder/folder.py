@@ -18,7 +18,7 @@ from lightning_recipes.base.atomic import atomic_copy, clear_drafts, locked, rem
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import Damaged, RecipeError
 from lightning_recipes.base.paths import absolute
-from lightning_recipes.base.text import read_text, write_csv, write_text
+from lightning_recipes.base.text import read_json, write_csv, write_text
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.module import TaskModule
 from lightning_recipes.core.task import Task, resolve_monitor
@@ -209,7 +209,7 @@ class Summary(BaseModel):
     def read(cls, run: Path) -> "Summary | None":
         """Returns None for a run that has none, or a damaged one: a report can do without it."""
         try:
-            return cls.model_validate(json.loads(read_text(run / "summary.json")))
+            return cls.model_validate(read_json(run / "summary.json"))
         except (RecipeError, ValueError):
             return None
 

@@ -15,7 +15,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from lightning_recipes.base import ranks
 from lightning_recipes.base.atomic import atomic_copy, unused_name
 from lightning_recipes.base.errors import Interrupted, RecipeError, first_line
-from lightning_recipes.base.text import read_text, write_csv, write_text
+from lightning_recipes.base.text import read_json, write_csv, write_text
 from lightning_recipes.config.overrides import flatten
 from lightning_recipes.engine.run_folder.result import read_metrics
 from lightning_recipes.engine.trainer import instantiate_section
@@ -119,7 +119,7 @@ def outside_loggers(config: RecipeConfig, folder: Path, held: ExitStack) -> list
 def _known_runs(record: Path) -> dict[str, Any]:
     """The file may be someone else's, and some loggers make a path of a run's name."""
     try:
-        names = json.loads(read_text(record)).items()
+        names = read_json(record).items()
     except (RecipeError, OSError, ValueError, AttributeError):
         return {}
     return {logger: name for logger, name in names if re.fullmatch(r"\w[\w.-]*", str(name))}

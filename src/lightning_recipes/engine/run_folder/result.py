@@ -1,7 +1,6 @@
 """A run as its user sees it: the folder, and the result that it holds."""
 
 import csv
-import json
 import platform
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from lightning_recipes import __version__
 from lightning_recipes.base.console import format_score, text_table
 from lightning_recipes.base.errors import RecipeError, refuse_newer
 from lightning_recipes.base.paths import absolute
-from lightning_recipes.base.text import read_text, to_json, write_text
+from lightning_recipes.base.text import read_json, to_json, write_text
 
 FORMAT_VERSION = 1
 
@@ -129,7 +128,7 @@ class Run:
     def result(self) -> Result:
         path = self.dir / "result.json"
         try:
-            content = json.loads(read_text(path))
+            content = read_json(path)
             refuse_newer(path, content["format_version"], FORMAT_VERSION)
             return Result.model_validate(content)
         except (ValidationError, ValueError, KeyError, TypeError):

@@ -217,7 +217,7 @@ def _read(folder: Path, vectors: Path, table: Path, manifest: Path) -> Saved:
     if mapped.ndim != 2 or mapped.dtype.kind != "f" or len(mapped) != len(columns[0]):
         raise ValueError(f"{TABLE} has {len(columns[0]):,} rows, and {VECTORS} is {mapped.dtype} {list(mapped.shape)}")
     entries = Entries(Vectors.of(mapped), *columns)
-    damaged, names = damaged_rows(mapped, described and described.row_sums), _text_checksum(entries.identities)
+    damaged, names = damaged_rows(mapped, described.row_sums if described else None), _text_checksum(entries.identities)
     if described is None:
         return Saved(entries, damaged_rows=damaged, revision=file_stamp(vectors))
     if described.paths_crc32 is None:

@@ -1,0 +1,1 @@
+from .module import Int8Module as Int8Module

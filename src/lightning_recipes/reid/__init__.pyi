@@ -1,0 +1,11 @@
+from .data import ReidDataModule as ReidDataModule
+from .gallery.gallery import IdentityGallery as IdentityGallery
+from .gallery.search import Embedding as Embedding
+from .gallery.search import Match as Match
+from .head.sharded import HeadOutput as HeadOutput
+from .head.sharded import ShardedHead as ShardedHead
+from .metrics import RetrievalScores as RetrievalScores
+from .metrics import VerificationScores as VerificationScores
+from .metrics import retrieval_scores as retrieval_scores
+from .module import ReidModule as ReidModule
+from .predictor import Reidentifier as Reidentifier
