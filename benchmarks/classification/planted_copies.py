@@ -1,5 +1,6 @@
 """How many of 50 resized or re-encoded copies planted in clothes `check` and `audit` find, and what else they list.
 
+With `--exposed` the copies also have a gain of 0.4 to 1.6 and a gamma of 0.6 to 1.6.
 Ten ImageNet photos are planted too, as outliers.
 """
 
@@ -18,7 +19,12 @@ from lightning_recipes import audit, check
 COPIES, STRANGERS = 50, 10
 
 
-def plant(root: Path, generator: np.random.Generator) -> set[frozenset[str]]:
+def exposed(image: Image.Image, generator: np.random.Generator) -> Image.Image:
+    gain, gamma = generator.uniform(0.4, 1.6), np.exp(generator.uniform(np.log(0.6), np.log(1.6)))
+    return Image.fromarray((255 * (gain * (np.asarray(image) / 255) ** gamma).clip(0, 1)).round().astype(np.uint8))
+
+
+def plant(root: Path, generator: np.random.Generator, exposes: bool) -> set[frozenset[str]]:
     """Training images go to `val` and `test` at 0.3 to 1.5 times their size, in three formats and any quality."""
     originals, pairs = sorted(root.glob("train/*/*")), set()
     for number, at in enumerate(generator.choice(len(originals), COPIES, replace=False)):
@@ -28,7 +34,7 @@ def plant(root: Path, generator: np.random.Generator) -> set[frozenset[str]]:
             scale = generator.uniform(0.3, 1.5) if number % 5 else 1
             resampling = Image.Resampling[generator.choice(["NEAREST", "BILINEAR", "BICUBIC", "LANCZOS"])]
             resized = image.resize((round(image.width * scale), round(image.height * scale)), resampling)
-        resized.save(copy, quality=int(generator.integers(20, 96)))
+        (exposed(resized, generator) if exposes else resized).save(copy, quality=int(generator.integers(20, 96)))
         pairs.add(frozenset(map(str, (original, copy))))
     return pairs
 
@@ -41,10 +47,11 @@ def rows(path: Path) -> list[dict[str, str]]:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--output", type=Path, help="where to keep the audit, to look at its page")
+    arguments.add_argument("--exposed", action="store_true", help="change each copy's gain and gamma too")
     given, generator = arguments.parse_args(), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch:
         root = shutil.copytree(given.data / "clothes", Path(scratch, "clothes"))
-        planted = plant(root, generator)
+        planted = plant(root, generator, given.exposed)
         photos = sorted(given.data.glob("imagenet-photos/train/*/*"))
         for number, at in enumerate(generator.choice(len(photos), STRANGERS, replace=False)):
             shutil.copy(photos[at], root / "train" / "shirt" / f"stranger{number}.jpg")
