@@ -20,7 +20,7 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.common import parser, print_table
 from lightning_recipes import load_recipe, pack
-from lightning_recipes.classification.batch_augment import ReplayLoader
+from lightning_recipes.classification.batch_augment import BatchAugmentLoader
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.schema.spec import InputSpec
@@ -78,7 +78,9 @@ def ours(root: Path, backend: str = "torch", augment: AugmentConfig | None = Non
 
     def epoch(number: int) -> Iterator[torch.Tensor]:
         loader.sampler.set_epoch(number)
-        return (batch["image"] for batch in (loader.from_workers() if isinstance(loader, ReplayLoader) else loader))
+        return (
+            batch["image"] for batch in (loader.from_workers() if isinstance(loader, BatchAugmentLoader) else loader)
+        )
 
     return epoch
 

@@ -40,7 +40,7 @@ def collectives_entered(group: Any) -> int:
 
 
 def compile_training_calls(network: nn.Module, **options: Any) -> None:
-    """As `network.compile`, but a call without gradients runs eagerly. Copies of the network are not compiled."""
+    """Compiles a network in place, but not its copies. A call without gradients runs eagerly."""
 
     def eager(*args: Any, **kwargs: Any) -> Any:
         return network._call_impl(*args, **kwargs)
@@ -123,7 +123,7 @@ def policy_draws(policy: nn.Module, image: Tensor) -> list[tuple[str, float]]:
 
 
 def reductions(metric: "Metric") -> dict[str, Any]:
-    """For each of a metric's states, the function that combines the ranks' stacked values, or None."""
+    """Returns the function that combines the ranks' stacked values of each of a metric's states, or None."""
     return metric._reductions
 
 

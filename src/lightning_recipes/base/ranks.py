@@ -13,7 +13,7 @@ from lightning_recipes.base.errors import RecipeError
 T = TypeVar("T")
 
 _host_groups: dict[Any, Any] = {}
-"""By the default group that each belongs to."""
+"""The process group on the host, for each default group."""
 
 
 def world_size() -> int:
@@ -56,7 +56,7 @@ def gather(value: T) -> list[T]:
 
 
 def gather_counts(count: int) -> list[int]:
-    """As `gather`, in one message and without pickling."""
+    """Gathers a number from each rank, in one message and without pickling."""
     if world_size() == 1:
         return [count]
     counts = torch.zeros(world_size(), dtype=torch.int64)
@@ -66,7 +66,7 @@ def gather_counts(count: int) -> list[int]:
 
 
 def any_rank(*flags: bool) -> list[bool]:
-    """For each flag, whether some rank raised it. Cheap enough for every step."""
+    """Returns whether some rank raised each flag. It is cheap enough for every step."""
     if world_size() == 1:
         return list(flags)
     votes = torch.tensor(flags, dtype=torch.int32)

@@ -50,7 +50,7 @@ def write_text(target: Path, text: str) -> None:
 
 
 def to_json(content: object, indent: int | None = None) -> str:
-    """As pydantic writes it, with null for a number that is not finite; but it takes names that are not UTF-8 too."""
+    """Returns JSON with null for a number that is not finite. Unlike pydantic, it takes names that are not UTF-8."""
     from pydantic_core import to_jsonable_python
 
     finite = json.loads(json.dumps(content, default=to_jsonable_python), parse_constant=lambda _: None)

@@ -50,7 +50,7 @@ def worker_options(workers: int) -> dict[str, Any]:
 
 
 def unchanged(batch: Any) -> Any:
-    """For a DataLoader whose data set makes whole batches. Unlike a lambda, it can be sent to a worker."""
+    """Collates for a data set that makes whole batches. Unlike a lambda, it can be sent to a worker."""
     return batch
 
 

@@ -162,7 +162,7 @@ class _Crops(Samples):
         return batch | {"drawn": {key: torch.from_numpy(np.stack([each[key] for each in drawn])) for key in drawn[0]}}
 
 
-class ReplayLoader(DataLoader):
+class BatchAugmentLoader(DataLoader):
     """Yields the batches that a plain loader would, but for rounding, with `image` on the device."""
 
     def __init__(self, samples: ClassSamples, device: torch.device, **options: Any) -> None:
@@ -177,6 +177,6 @@ class ReplayLoader(DataLoader):
         return super().__iter__()
 
     def finish(self, batch: Batch) -> Batch:
-        """The device's part."""
+        """Distorts a batch on the device."""
         images = apply(batch["image"].to(self.device, non_blocking=True), batch["drawn"], self.spec)
         return {"image": images, **{key: batch[key] for key in ("label", "index", "set")}}

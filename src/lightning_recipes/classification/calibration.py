@@ -50,7 +50,7 @@ def ranked_logits(logits: Tensor) -> Tensor:
 
 class Outcomes(ABC):
     count: int
-    """Of the images."""
+    """The number of images."""
 
     @abstractmethod
     def loss(self, temperature: float, smoothing: float = 0.0) -> float:
@@ -194,7 +194,7 @@ _MOST_HELD_OUT = 1000
 def collect_references(
     module: "ClassificationModule", data: "ClassificationDataModule", count: int, may_select: bool
 ) -> References:
-    """Of up to `count` training images. The usual distances are the validation images', if those may select."""
+    """Keeps up to `count` training images' features. Usual distances are the validation set's, if it may select."""
     assert data.train_set is not None
     generator, plain = np.random.default_rng(data.seed), data.train_set.without_augment()
     training = _features(module, data, plain, _in_turns(plain.strata, generator)[:count])

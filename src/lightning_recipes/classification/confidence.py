@@ -39,7 +39,7 @@ class Calibration(BaseModel):
     thresholds: list[float] | None = None
     """The probability from which each tag is given. Without them it is 0.5."""
     cutoffs: list[Cutoff] = []
-    """By rising score and precision."""
+    """The cutoffs, by rising score and precision."""
     images: int = 0
     """How many validation images all this was chosen on."""
 
@@ -69,7 +69,7 @@ _NEIGHBOUR = 5
 
 
 class References(BaseModel):
-    """It is plain data, kept beside the weights."""
+    """Features of training images, for spotting unfamiliar ones."""
 
     features: str
     """Base64 of an int8 matrix with a row for each image. Only a row's direction counts."""
@@ -111,7 +111,7 @@ def _distances(features: Tensor, directions: Tensor, neighbour: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Abstention:
-    """With neither limit, every image gets an answer."""
+    """The limits beyond which a model gives no answer. With neither, every image gets an answer."""
 
     cutoff: Cutoff | None = None
     farthest: float | None = None

@@ -38,9 +38,9 @@ class ClassificationDataConfig(TagKeys, DataConfig):
     interpolation: UsedByAll[Interpolation | None] = None
     """The resize filter. By default the weights' own, or bilinear."""
     mean: UsedByAll[ChannelMeans | None] = None
-    """Of each channel, in [0, 1]. By default the weights' own, or ImageNet's."""
+    """Each channel's mean, in [0, 1]. By default the weights' own, or ImageNet's."""
     std: UsedByAll[ChannelStds | None] = None
-    """Of each channel. By default the weights' own, or ImageNet's."""
+    """Each channel's standard deviation. By default the weights' own, or ImageNet's."""
     pixel_range: UsedByAll[LowAndHigh | None] = None
     """The stored values that mean black and white, such as `[0, 1023]`. By default those of each file's type."""
     num_classes: PositiveInt | None = None
@@ -59,7 +59,7 @@ class AugmentConfig(Section):
     min_crop_area: Annotated[Share, Needs("with augment.shift", lambda keys: keys.shift is None)] = 0.08
     """The smallest share of an image's area that a random resized crop takes."""
     shift: NonNegativeInt | None = None
-    """In place of that crop: take the view that is scored, and move it by up to so many pixels each way."""
+    """Replaces the random crop with the view that is scored, moved by up to so many pixels each way."""
     flip: Fraction = 0.5
     """The chance of mirroring left to right."""
     train_scale: PositiveFloat = 1.0

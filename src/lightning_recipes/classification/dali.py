@@ -60,7 +60,7 @@ def _inputs(cropped: bool) -> list[str]:
 
 
 def define(spec: InputSpec, batch_size: int, threads: int, gpu: int | None, cropped: bool = True) -> Any:
-    """It holds no reader and draws nothing, so it has no state that a resume would need.
+    """Defines DALI's pipeline. It holds no reader and draws nothing, so a resume needs no state of it.
 
     Before nvJPEG 13.2, a GPU can decode a part of a chroma-subsampled JPEG or upsample its chroma as Pillow does, but
     not both: DALI would turn to the CPU in silence. Training takes the first (`cropped`), scoring the second.

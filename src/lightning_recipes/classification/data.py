@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.augment import distorts, repeated
-from lightning_recipes.classification.batch_augment import ReplayLoader
+from lightning_recipes.classification.batch_augment import BatchAugmentLoader
 from lightning_recipes.classification.config import AugmentConfig, ClassificationDataConfig
 from lightning_recipes.classification.dali import DaliLoader, import_dali
 from lightning_recipes.classification.facts import ClassificationFacts, spec_for
@@ -131,7 +131,7 @@ class ClassificationDataModule(SplitDataModule):
     def loader(self, samples: Samples, draws: TrainBatchSampler | ScoreBatchSampler) -> Iterable[Batch]:
         if self.config.backend == "torch":
             if isinstance(samples, ClassSamples) and self._distorts_batches(samples.augment):
-                return ReplayLoader(samples, self._device(), **self.loader_options(draws))
+                return BatchAugmentLoader(samples, self._device(), **self.loader_options(draws))
             return super().loader(samples, draws)
         assert isinstance(samples, ClassSamples)
         if isinstance(draws, TrainBatchSampler):

@@ -14,9 +14,9 @@ class ClassificationFacts(Facts):
     multi_label: bool = False
     """Whether each output is a tag of its own, with a sigmoid in place of the softmax."""
     calibration: Calibration | None = None
-    """Of these very weights, if they were validated on images that may select."""
+    """The calibration of these weights, if they were validated on images that may select."""
     references: References | None = None
-    """Of these very weights too. A run adds them to `best.ckpt` when it finishes."""
+    """Features of training images, for spotting unfamiliar ones. A run adds them to `best.ckpt` at its end."""
 
 
 def spec_for(config: ClassificationDataConfig, base: InputSpec) -> InputSpec:

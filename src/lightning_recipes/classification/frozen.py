@@ -93,7 +93,7 @@ class FrozenModule(ClassificationModule):
         return fit_linear(self._features, self._labels, outputs, has_bias, penalty, weights)
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
-        """Of all the training images, whatever the batch."""
+        """Returns the loss of all the training images, whatever the batch."""
         logits, labels = self.head(self._features.to(self.device)).float(), self._labels.to(self.device)
         if self.multi_label:
             return {"loss": binary_cross_entropy(logits, labels)}

@@ -88,7 +88,7 @@ def _by_class(records: Records) -> dict[int, tuple[int, int]]:
 
 
 def precision_recall_f1(hits: int, guesses: int, count: int) -> dict[str, float]:
-    """Of a class that has `count` images. One that is never guessed has a precision of 0."""
+    """Scores a class that has `count` images. One that is never guessed has a precision of 0."""
     return {"precision": hits / max(1, guesses), "recall": hits / count, "f1": 2 * hits / (guesses + count)}
 
 
@@ -187,7 +187,7 @@ def tag_record(logits: Tensor, tags: Tensor) -> Records:
 
 
 def _by_tag(records: Records, calibration: Calibration | None) -> dict[int, dict[str, float]]:
-    """Of each tag that some image has."""
+    """Scores each tag that some image has."""
     logits, tags = records["logits"].double(), records["label"]
     calibration = calibration or Calibration()
     given = calibration.tags(logits)[0]

@@ -17,7 +17,7 @@ from lightning_recipes.schema.spec import InputSpec
 
 
 def convnet(num_classes: int, widths: Sequence[int] = (32, 64, 128)) -> nn.Module:
-    """For small images: a stage of two convolutions for each width, with pooling between the two."""
+    """Builds a network for small images. Each width has two convolutions, with pooling between them."""
     layers: list[nn.Module] = []
     for before, width in zip((3, *widths), widths, strict=False):
         layers += [nn.Conv2d(before, width, 3, padding=1, bias=False), nn.MaxPool2d(2, ceil_mode=True)]
@@ -97,7 +97,7 @@ def build_classifier(
 
 
 def teacher_architecture(config: TeacherConfig) -> Architecture:
-    """Of a teacher that is given by `name` or `_target_`."""
+    """Finds the network of a teacher that is given by `name` or `_target_`."""
     published = not (config.target or config.name in (*NETWORKS, *FAMILIES)) and config.pretrained
     architecture = find_architecture(config.model_copy(update={"pretrained": published}), NETWORKS, "teacher")
     if not (published or config.init_from):

@@ -53,7 +53,7 @@ def _root(data: TaskDataModule) -> str:
 
 
 def _path(data: TaskDataModule, samples: Any, index: int) -> str:
-    """From the data's root, where the file lies under it: a whole path would outgrow its picture."""
+    """Returns an image's path from the data's root, since a whole path would outgrow its picture."""
     return samples.files.where(index).removeprefix(_root(data) + os.sep)
 
 

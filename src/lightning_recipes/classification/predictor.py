@@ -58,7 +58,7 @@ class Prediction:
     reason: str = ""
     """Why the model abstains, if it does: `unsure` or `unfamiliar`."""
     distance: float | None = None
-    """From the training images, where `false_reject` was given."""
+    """The distance from the training images, where `false_reject` was given."""
 
     @property
     def accepted(self) -> bool:

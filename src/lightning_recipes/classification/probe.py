@@ -24,7 +24,7 @@ from lightning_recipes.networks.probing import evaluating
 
 _MOST_IMAGES = 4096
 _PENALTY = 0.05
-"""On the squared weights, against the summed loss, for features whose variances add up to 1."""
+"""The penalty on the squared weights, against the summed loss, for features whose variances add up to 1."""
 _PENALTIES = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001, 0.0003, 0.0001)
 _FOLDS = 4
 
@@ -57,7 +57,7 @@ class ProbeStart(pl.Callback):
 
 @torch.no_grad()
 def set_head(head: nn.Linear, weight: Tensor, bias: Tensor) -> None:
-    """Its last rows, as many as are given."""
+    """Sets the head's last rows, as many as are given."""
     head.weight[-len(weight) :].copy_(weight)
     if head.bias is not None:
         head.bias[-len(bias) :].copy_(bias)

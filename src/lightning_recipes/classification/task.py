@@ -299,10 +299,10 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         module.network_config = self.config.model
         if self._loaded and not self._loaded.numbered and len(self._loaded.classes) < len(facts.classes):
             module.trained_rows = len(self._loaded.classes)
-        module.calibration = None if training else self.fitted(facts).calibration
+        module.calibration = None if training else self.facts_of_weights(facts).calibration
         return module
 
-    def fitted(self, facts: ClassificationFacts) -> ClassificationFacts:
+    def facts_of_weights(self, facts: ClassificationFacts) -> ClassificationFacts:
         """The facts with the calibration and references of the weights, also where `init_from` names those."""
         return self._loaded if self._loaded and self._loaded.classes == facts.classes else facts
 
@@ -342,12 +342,12 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         return pictures(module, data)
 
     def predictor(self, network: nn.Module, spec: InputSpec, facts: ClassificationFacts) -> Classifier:
-        return self.equipped(Classifier(network, spec, facts.classes), facts)
+        return self.with_facts(Classifier(network, spec, facts.classes), facts)
 
-    def equipped(self, classifier: Classifier, facts: ClassificationFacts) -> Classifier:
+    def with_facts(self, classifier: Classifier, facts: ClassificationFacts) -> Classifier:
         """The classifier with what it must know beside its network and classes."""
         self._check_kind(facts)
-        fitted = self.fitted(facts)
+        fitted = self.facts_of_weights(facts)
         classifier.multi_label = facts.multi_label
         classifier.calibration = fitted.calibration
         classifier.references = None if self.config.confidence.references == 0 else fitted.references

@@ -45,7 +45,7 @@ class Teacher:
 
     @torch.no_grad()
     def logits(self, pixels: Tensor) -> Tensor:
-        """For floats in [0, 1]."""
+        """Returns the teacher's logits for floats in [0, 1]."""
         if self.normalize.scale.device != pixels.device:
             self.network.to(pixels.device)
             self.normalize.to(pixels.device)
@@ -58,7 +58,7 @@ class Teacher:
         return self._blended(hard, student, self.logits(pixels))
 
     def tag_losses(self, hard: Tensor, student: Tensor, pixels: Tensor) -> dict[str, Tensor]:
-        """As `losses`, with each tag of each image as a choice between yes and no."""
+        """Returns what `losses` does, with each tag of each image as a choice between yes and no."""
         ours, theirs = (functional.pad(logits.reshape(-1, 1), (0, 1)) for logits in (student, self.logits(pixels)))
         return self._blended(hard, ours, theirs)
 

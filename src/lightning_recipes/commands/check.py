@@ -38,7 +38,7 @@ class Checkup:
     counts: dict[str, int]
     """The images in each set."""
     balance: dict[str, dict[str, int]]
-    """By set, the images in each class, where the task has classes."""
+    """The images in each class of each set, where the task has classes."""
 
 
 def check(

@@ -47,7 +47,7 @@ class PackOptions(TagKeys):
     decoded: bool = False
     """Store pixels, which need no decoding and take several times the space."""
     quality: Annotated[int, Field(ge=1, le=100)] = 95
-    """Of the JPEGs that `max_side` shrinks. Other formats are stored without loss."""
+    """The quality of the JPEGs that `max_side` shrinks. Other formats are stored without loss."""
     pixel_range: LowAndHigh | None = None
     """The stored values that mean black and white. With it, each image is converted to 8 bits."""
     group_by: GroupBy = None
@@ -112,7 +112,7 @@ def _read(root: Path, options: PackOptions) -> tuple[str, dict[str, SampleTable]
 
 
 def _with_one_class_list(sets: dict[str, SampleTable]) -> dict[str, SampleTable]:
-    """So that a label means the same in every database, also to readers that know nothing of `pack.json`."""
+    """Numbers the labels alike in every database, for readers that know nothing of `pack.json`."""
     in_order = sorted(sets, key=lambda name: name != "train")
     names = {name: found.as_cells(found.classes) for name, found in sets.items()}
     listed = (
@@ -173,7 +173,7 @@ class _Records:
 
 
 def _estimate(found: SampleTable, options: PackOptions) -> int:
-    """From a few images. LMDB gives whole pages to a record of over half a page, and shares them among the rest."""
+    """Estimates the bytes from a few images. LMDB gives whole pages to a record of over half a page."""
     count = len(found.images)
     records = _Records(found, options)[np.unique(np.linspace(0, count - 1, _SAMPLED).astype(int)).tolist()]
     pages = [(len(record) + 32) / _PAGE for record in records]

@@ -1,1 +1,1 @@
-"""From files to samples: images, listing, sampling, labels, formats and splits."""
+"""Reading files as samples: images, listing, sampling, labels, formats and splits."""

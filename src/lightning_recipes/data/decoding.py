@@ -71,7 +71,7 @@ def encoded_bytes(source: Path | bytes) -> bytes:
 
 
 def is_image(path: str) -> bool:
-    """By its first bytes, whatever its name."""
+    """Tells an image by its first bytes, whatever its name."""
     with suppress(OSError), Path(path).open("rb") as file:
         return _format_of(file.read(16)) not in (None, "PPM", "BMP")  # Text can start as those two do.
     return False
@@ -163,7 +163,7 @@ def _reason(content: bytes, error: Exception) -> str:
 
 
 def _tiff_layout(content: bytes) -> str | None:
-    """For a TIFF whose bands Pillow has no mode for."""
+    """Describes a TIFF whose bands Pillow has no mode for."""
     with suppress(*_FAILURES, KeyError):
         tags = TiffImagePlugin.ImageFileDirectory_v2(content[: 16 if content[2] == 43 else 8])  # 43 is BigTIFF.
         file = io.BytesIO(content)

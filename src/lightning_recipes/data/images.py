@@ -29,7 +29,7 @@ from lightning_recipes.schema.spec import InputSpec, PixelRange, scoring_view
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Tensor
 
 _MOST_RESIZED = 32
-"""In crops. Only a strip is larger than this once it is resized."""
+"""The largest resized image, counted in crops. Only a strip is larger."""
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

@@ -33,7 +33,7 @@ SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 SETS = SPLIT_WORDS | {"query": "query", "queries": "query", "gallery": "gallery"}
-"""With re-identification's."""
+"""The words for splits, and for re-identification's queries and gallery."""
 Labels = Callable[[], dict[str, str]]
 """Reads the labels of stored images, by their paths."""
 _TOKEN = re.compile(r"\{(\w+)\}|(\*\*/?|[*?]|\[[^]]+\])|(.)", re.DOTALL)

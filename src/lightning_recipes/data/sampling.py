@@ -171,7 +171,7 @@ def _stack(values: list[Any]) -> Any:
 
 
 def images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
-    """From one of our batches, or from the pair that other loaders give."""
+    """Unpacks one of our batches, or the pair that other loaders give."""
     images, labels = (batch["image"], batch["label"]) if isinstance(batch, Mapping) else batch
     return images, labels.to(torch.int64)
 

@@ -107,7 +107,7 @@ class _Values(NamedTuple):
     lowest: float
     highest: float
     white: float
-    """By default."""
+    """The value that means white by default."""
 
 
 def conversion_losses(images: ImageList, pixel_range: PixelRange | None, most: int | None = None) -> list[str]:

@@ -60,7 +60,7 @@ class SampleTable:
     """Samples as columns of equal length. A column that the data lacks is None."""
 
     images: ImageList
-    """In restoration, the clean ones."""
+    """The images, which in restoration are the clean ones."""
     classes: list[str]
     """The distinct labels: classes, identities, or combinations of tags such as `sea|sunset`. "" is no label."""
     labels: np.ndarray

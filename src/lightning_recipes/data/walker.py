@@ -76,7 +76,7 @@ class Walker(ABC):
             self.options = replace(self.options, kind=None)
         self.is_left_out = leaves_out(self.options.leave_out)
         self._failures: list[tuple[str | None, RecipeError]] = []
-        """By split, why each table that was tried gave no labels."""
+        """The split of each table that was tried, and why it gave no labels."""
         self._roles_read: set[str] = set()
         """The roles whose column a key named, and a table had."""
 

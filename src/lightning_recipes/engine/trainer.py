@@ -87,13 +87,7 @@ def fit_arguments(config: RecipeConfig, steps_per_epoch: int, folder: Path) -> d
         "num_sanity_val_steps": trainer.num_sanity_val_steps or int(any(config.metrics.values())),
         "profiler": profiler,
         "default_root_dir": folder,
-        **trainer.model_dump(
-            include={
-                "gradient_clip_val",
-                "gradient_clip_algorithm",
-                "log_every_n_steps",
-            }
-        ),
+        **trainer.model_dump(include={"gradient_clip_val", "gradient_clip_algorithm", "log_every_n_steps"}),
     }
 
 

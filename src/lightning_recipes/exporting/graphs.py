@@ -1,4 +1,4 @@
-"""From a predictor to an ONNX graph that is known to give its outputs, and from that to float16 or int8."""
+"""Tracing a predictor into an ONNX graph, checking its outputs, and converting it to float16 or int8."""
 
 import logging
 import tempfile

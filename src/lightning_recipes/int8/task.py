@@ -104,7 +104,7 @@ class Int8(Classification):
                 key: value for key, value in self.module_arguments().items() if key not in self.config.module.arguments
             }
             module = ClassificationModule(network, spec=spec, classes=facts.classes, **shared)
-            module.calibration = self.fitted(facts).calibration
+            module.calibration = self.facts_of_weights(facts).calibration
             return module
         if self.config.head.fit:
             raise RecipeError("head.fit is not for int8 training. Run finetune_frozen first, and give init_from=RUN.")
@@ -122,7 +122,7 @@ class Int8(Classification):
 
     def predictor(self, network: nn.Module, spec: InputSpec, facts: ClassificationFacts) -> Classifier:
         _note_if_float(network)
-        return self.equipped(
+        return self.with_facts(
             (Int8Classifier if is_stored(network) else Classifier)(network, spec, facts.classes), facts
         )
 

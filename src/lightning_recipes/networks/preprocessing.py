@@ -1,4 +1,4 @@
-"""From pixels to a network's input, and measuring how another library's processor does it."""
+"""Normalising a network's input, and measuring how another library's processor does it."""
 
 from collections.abc import Callable
 from itertools import product
@@ -36,7 +36,7 @@ Processor = Callable[[Image.Image], Tensor]
 """Turns a picture into a network's C×H×W input."""
 
 _TOLERANCE = 10
-"""In grey levels, as a mean over the test picture. Half a pixel's shift gives 7, and a crop 5% off over 20."""
+"""The mean difference that is allowed, in grey levels. Half a pixel's shift gives 7, and a crop 5% off over 20."""
 
 
 class Preprocessing(NamedTuple):

@@ -22,9 +22,9 @@ class ReidDataConfig(TableKeys, DataConfig):
     interpolation: UsedByAll[Interpolation | None] = None
     """The resize filter. By default the weights' own, or bilinear."""
     mean: UsedByAll[ChannelMeans | None] = None
-    """Of each channel, in [0, 1]. By default the weights' own, or ImageNet's."""
+    """Each channel's mean, in [0, 1]. By default the weights' own, or ImageNet's."""
     std: UsedByAll[ChannelStds | None] = None
-    """Of each channel. By default the weights' own, or ImageNet's."""
+    """Each channel's standard deviation. By default the weights' own, or ImageNet's."""
     pixel_range: UsedByAll[LowAndHigh | None] = None
     """The stored values that mean black and white, such as `[0, 1023]`. By default those of each file's type."""
     num_classes: PositiveInt | None = None
@@ -47,7 +47,7 @@ class ReidModelConfig(ModelConfig):
     stages: Literal[1, 2, 3, 4] = 4
     """The stages of a ResNet to keep. Fewer suit small images."""
     last_stride: Literal[1, 2] = 2
-    """With 1, a ResNet's last kept stage does not halve the feature map."""
+    """The stride of a ResNet's last kept stage. With 1, it does not halve the feature map."""
     variant: Literal["strong_baseline", "fast_reid", "torchreid_fc"] | None = None
     """Another library's form of the ResNet. `init_from` sets it for that library's weights."""
 
@@ -65,7 +65,7 @@ class HeadConfig(Section):
     name: Literal["softmax", "am_softmax", "arcface"] = "softmax"
     """Plain logits, a margin on the cosine, or a margin on the angle."""
     margin: Annotated[float, Field(ge=0, le=1.5)] | None = None
-    """By default 0.35 for `am_softmax` and 0.5 for `arcface`."""
+    """The margin of the true class. By default 0.35 for `am_softmax` and 0.5 for `arcface`."""
     scale: PositiveFloat | None = None
     """What cosines are multiplied by. By default 30 for `am_softmax` and 64 for `arcface`."""
     sharded: Annotated[bool, UsedBy("check")] = True

@@ -14,7 +14,7 @@ from lightning_recipes.networks.checkpoints import read_checkpoint
 from lightning_recipes.schema.tasks import find_task, own_tasks
 
 JOB_FILE = "job.json"
-"""In the folder of a sweep's job: its overrides and how it ended."""
+"""The file in the folder of a sweep's job that holds its overrides and how it ended."""
 
 REPEAT_KEYS = ("data.fold", "data.split_seed", "seed")
 """Runs that differ in these alone measure one setting again."""

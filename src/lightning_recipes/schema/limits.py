@@ -12,7 +12,7 @@ from lightning_recipes.schema.spec import InputSpec
 MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_CONFIG_VALUES = 1_000_000, 32, 100_000
 
 MAX_INPUT_SIDE = 4096
-"""Of the images that a checkpoint asks for, before their centre is cut."""
+"""The longest side of the images that a checkpoint may ask for, before their centre is cut."""
 
 SPARE_VALUES, SPARE_TENSORS = 30_000_000, 4_000
 """What building a file's network may allocate beyond twice the file's values and four times its tensors."""

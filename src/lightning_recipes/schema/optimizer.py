@@ -47,7 +47,7 @@ class OptimizerConfig(Section):
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Each block of the network gets this share of the rate of the block above it."""
     weight_decay: NonNegativeFloat = 0.0
-    """As the chosen optimizer defines it."""
+    """The weight decay, as the chosen optimizer defines it."""
     decay_norm_and_bias: bool = True
     """`false` spares biases and normalisation layers the weight decay."""
     loss_scale: Literal["dynamic"] | PositiveFloat = "dynamic"

@@ -16,7 +16,7 @@ ChannelStds = Annotated[list[PositiveFloat], Field(min_length=3, max_length=3)]
 
 
 def as_range(values: Sequence[float] | None) -> PixelRange | None:
-    """From the list in a config."""
+    """Converts the list in a config."""
     return (values[0], values[1]) if values else None
 
 

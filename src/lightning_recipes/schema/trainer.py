@@ -44,7 +44,7 @@ class TrainerConfig(Section):
     sync_batchnorm: TrainingOnly[bool] = False
     """Batch statistics over all GPUs."""
     deterministic: bool | Literal["warn"] = False
-    """Only deterministic GPU kernels, and no cuDNN autotuning."""
+    """Use only deterministic GPU kernels, and no cuDNN autotuning."""
     limit_train_batches: TrainingOnly[PositiveInt | Annotated[float, Field(gt=0, le=1)] | None] = None
     """Steps per epoch, or a share of them."""
     limit_val_batches: Annotated[NonNegativeInt | Fraction | None, UsedBy(*SCORERS, "check")] = None

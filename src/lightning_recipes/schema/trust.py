@@ -59,7 +59,7 @@ def _is_library_part(target: str, section: str) -> bool:
 
 
 def _requests(values: Mapping[str, Any], prefix: str = "") -> Iterator[_Request]:
-    """Of each part, at any depth, that runs code from elsewhere or chooses a place."""
+    """Yields a request for each part, at any depth, that runs code from elsewhere or chooses a place."""
     section, target = prefix.partition(".")[0], str(values.get("_target_") or "")
     if not prefix and "." in str(values.get("task")):
         yield _Request(f"run code: task={values['task']}", str(values["task"]), None)
@@ -86,7 +86,7 @@ def _groups(values: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]
 
 
 def _places(part: Mapping[str, Any], prefix: str, target: str) -> Iterator[_Request]:
-    """Of one of Lightning's loggers or callbacks."""
+    """Yields a request for each outside place that one of Lightning's loggers or callbacks would write to."""
     words, name = "write or send to a place of its choice", target.rpartition(".")[2]
     if name in _WRITES_ELSEWHERE or (prefix.startswith("logger.") and name not in _LOCAL_LOGGERS):
         yield _Request(f"{words}: {prefix}_target_={target}", target, part)

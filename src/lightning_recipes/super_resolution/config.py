@@ -11,6 +11,8 @@ from lightning_recipes.schema.section import Fraction, Replaceable, Section
 from lightning_recipes.schema.trainer import TrainerConfig
 from lightning_recipes.schema.usage import PREDICTORS, SCORERS, Needs, TrainingOnly, UsedBy, UsedByAll
 
+DIRECTIONS: dict[str, Literal["min", "max"]] = {"psnr": "max", "ssim": "max"}
+
 
 def _in_order(bounds: list[float]) -> list[float]:
     if bounds[0] > bounds[1]:
@@ -43,7 +45,7 @@ class SuperResolutionDataConfig(TableKeys, DataConfig):
     pixel_range: UsedByAll[LowAndHigh | None] = None
     """The stored values that mean black and white, such as `[0, 1023]`. By default those of each file's type."""
     pair_names: Annotated[list[Text], Field(min_length=2, max_length=2)] | Literal[False] | None = None
-    """As in `[NOISY,GT]`: an input's path is its clean image's, with the second word replaced by the first."""
+    """Two words, as in `[NOISY,GT]`. An input's path is its clean image's, with the first for the second."""
     skip_small: bool = False
     """Leave out images that are too small for a patch or a score, where they would stop the run."""
 
@@ -116,7 +118,7 @@ class SuperResolutionScheduleConfig(ScheduleConfig):
     shared_keys: ClassVar[Any] = (*ScheduleConfig.shared_keys, "tail_only_steps")
 
     tail_only_steps: NonNegativeInt = 0
-    """For a warm start: the first steps, in which only the network's `tail` is trained."""
+    """The first steps of a warm start, in which only the network's `tail` is trained."""
 
 
 class SuperResolutionTrainerConfig(TrainerConfig):

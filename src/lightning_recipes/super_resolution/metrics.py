@@ -42,7 +42,7 @@ class Protocol:
         return torch.uint8 if self.bits == 8 else torch.uint16
 
     def planes(self, image: Tensor) -> Tensor:
-        """From one C×H×W image, the planes that are compared, as doubles from 0 to 255."""
+        """Returns the planes of one C×H×W image that are compared, as doubles from 0 to 255."""
         _, height, width = image.shape
         inner = rounded(image, self.dtype)[:, self.border : height - self.border, self.border : width - self.border]
         inner = inner.cpu() if inner.is_mps else inner  # Apple's GPUs have no doubles.

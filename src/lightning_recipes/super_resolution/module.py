@@ -22,6 +22,7 @@ from lightning_recipes.schema.optimizer import EmaConfig
 from lightning_recipes.schema.recipe import ModelConfig
 from lightning_recipes.schema.section import checked
 from lightning_recipes.super_resolution.config import (
+    DIRECTIONS,
     LossConfig,
     ScoringConfig,
     SuperResolutionScheduleConfig,
@@ -59,7 +60,7 @@ class SuperResolutionModule(TaskModule):
     """
 
     task_name, main_score = "super_resolution", "psnr"
-    directions = {"psnr": "max", "ssim": "max"}
+    directions = DIRECTIONS
     shared_scores = ("count", "psnr_bicubic", "ssim_bicubic")
     has_auto_precision = False
     """It is true if a run chose the Trainer's precision, and the user did not."""

@@ -10,7 +10,7 @@ from lightning_recipes.super_resolution.pixels.depth import rounded
 from lightning_recipes.super_resolution.samples import WholeImages
 
 _IMAGES = 4
-# Of the part of an output that is computed: a large network would take minutes over a whole image on a CPU.
+# The side of the part of an output that is computed: a large network would take minutes over a whole image on a CPU.
 _SIDE = 288
 
 

@@ -46,7 +46,7 @@ T = TypeVar("T")
 @dataclass(frozen=True, eq=False)
 class Upscaled:
     path: Path | None
-    """Of the input. None for an image that was given in memory."""
+    """The input's path. It is None for an image that was given in memory."""
     pixels: np.ndarray
     """Upright H×W×C, with the input's channels (grey or RGB, and any alpha) and its depth (uint8 or uint16)."""
     profile: bytes | None = None
@@ -54,11 +54,11 @@ class Upscaled:
 
     @property
     def image(self) -> Image.Image:
-        """In 8 bits, for showing."""
+        """The picture in 8 bits, for showing."""
         return to_pillow(rounded(torch.from_numpy(self.pixels), torch.uint8).numpy())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """In the format that the suffix names. One that would lose the depth or the alpha is refused."""
+        """Saves in the format that the suffix names. One that would lose the depth or the alpha is refused."""
         write_bitmap(Bitmap(self.pixels, self.profile), absolute(path))
 
 
@@ -160,6 +160,6 @@ def _protect_inputs(files: FileList, targets: list[Path], output: Path) -> None:
 
 
 def _identity(path: Path) -> tuple[int, int]:
-    """The same through links, and in any spelling."""
+    """Returns what identifies a file through links, and in any spelling."""
     status = path.stat()
     return status.st_dev, status.st_ino

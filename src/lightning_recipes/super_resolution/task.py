@@ -23,7 +23,7 @@ from lightning_recipes.schema.spec import InputSpec
 from lightning_recipes.super_resolution.architectures.community import PREFIX, is_community, read_community_file
 from lightning_recipes.super_resolution.architectures.onnx_upscalers import read_onnx_upscaler
 from lightning_recipes.super_resolution.architectures.residual import RCAN_IT, from_rcan_it, is_rcan_it
-from lightning_recipes.super_resolution.config import SuperResolutionConfig
+from lightning_recipes.super_resolution.config import DIRECTIONS, SuperResolutionConfig
 from lightning_recipes.super_resolution.facts import SuperResolutionFacts, spec_for
 from lightning_recipes.super_resolution.networks import NETWORKS, build_network, find_network
 from lightning_recipes.super_resolution.predictor import Upscaler
@@ -40,7 +40,7 @@ _THEIR_RCAN = f"{PREFIX}RCAN"
 class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
     config_type = SuperResolutionConfig
     facts_type = SuperResolutionFacts
-    directions = {"psnr": "max", "ssim": "max"}
+    directions = DIRECTIONS
 
     def __init__(self, config: SuperResolutionConfig) -> None:
         super().__init__(config)
@@ -140,9 +140,8 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
             weights = replace(weights, tensors=from_rcan_it(weights.tensors))
         upsampler = "tail" if model.target else _last_layer(network) if is_community(model) else "tail.0"
         ours, theirs = (_shapes(tensors, upsampler) for tensors in (network.state_dict(), weights.tensors))
-        may_lack_one = model.name in ("rcan", "edsr") and bool(
-            _shapes(weights.tensors, "tail.1")
-        )  # ×1 has no upsampler.
+        # ×1 has no upsampler.
+        may_lack_one = model.name in ("rcan", "edsr") and bool(_shapes(weights.tensors, "tail.1"))
         self._has_new_upsampler = ours != theirs and (bool(ours and theirs) or may_lack_one)
         load_weights(network, weights, [*self.config.init_exclude, *[upsampler] * self._has_new_upsampler])
 
@@ -212,12 +211,12 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
 
 
 def _last_layer(network: nn.Module) -> str:
-    """In Compact, SPAN and their like, it alone depends on the scale."""
+    """Names the last convolution. In Compact, SPAN and their like, it alone depends on the scale."""
     return [name for name, layer in network.named_modules() if isinstance(layer, nn.Conv2d)][-1]
 
 
 def _shapes(tensors: Mapping[str, Tensor], layer: str) -> dict[str, tuple[int, ...]]:
-    """Of one layer's tensors, whatever wrappers their keys have."""
+    """Returns the shapes of one layer's tensors, whatever wrappers their keys have."""
     parts = ((f".{key}".partition(f".{layer}.")[2], tensor) for key, tensor in tensors.items())
     return {rest: tuple(tensor.shape) for rest, tensor in parts if rest}
 

@@ -360,7 +360,7 @@ def is_pack(folder: Path) -> bool:
 
 
 def find_databases(root: Path) -> dict[str, Path]:
-    """By set, the databases in `root`, with names such as `val` or `ilsvrc12_val_lmdb`. One alone is `train`."""
+    """Finds each set's database by a name such as `val` or `ilsvrc12_val_lmdb`. One alone is `train`."""
     if is_database(root):
         return {"train": root}
     folders = subfolders(root)

@@ -25,7 +25,7 @@ from lightning_recipes.data.listing import SETS, ImageList, spread
 from lightning_recipes.data.table import ReadOptions, SampleTable, Sets
 
 Datasets = Mapping[str, Any]
-"""By set."""
+"""The Dataset or DataFrame of each set."""
 
 _COMPARED = 8
 _ONE_AT_A_TIME = threading.Lock()
@@ -202,7 +202,7 @@ def _features(dataset: Any) -> dict[str, Any]:
 
 
 def _file_of(dataset: Any, index: int) -> str | None:
-    """Of torchvision's `ImageFolder`, where that would only open it."""
+    """Returns a sample's file in torchvision's `ImageFolder`, where that would only open it."""
     if type(dataset) is Subset:
         return _file_of(dataset.dataset, int(dataset.indices[index]))
     folders = sys.modules.get("torchvision.datasets.folder")

@@ -159,7 +159,7 @@ def names_shards(path: Path) -> bool:
 
 
 def find_shards(root: Path, note: Report = warn) -> dict[str, Shards]:
-    """By set. Shards that are named after none are `train`. A folder of images has none, whatever lies among them."""
+    """Finds each set's shards. Those named after no set are `train`. A folder of images has none."""
     paths = _expanded(root) if is_pattern(root) else _single(root) if root.is_file() else _under(root)
     if not paths:
         return {}

@@ -29,7 +29,7 @@ Label = int | str | tuple[int | str, ...] | None
 """A class's number, its name, several of those, or nothing."""
 _VERSION = 1
 _WORTH_WORKERS = 2**24
-"""In bytes of shards."""
+"""The bytes of shards from which indexing starts workers."""
 _PEEKED = 1000
 
 
@@ -57,7 +57,7 @@ class ShardIndex:
     names: bytes
     """Each ends with a zero byte."""
     rows: np.ndarray
-    """For each sample: its first byte, its size, and its label as a position in `labels`."""
+    """Each sample's first byte, its size, and its label as a position in `labels`."""
     cameras: np.ndarray
     """Empty where no sample has one."""
     labels: list[Label]
@@ -69,7 +69,7 @@ class ShardIndex:
     is_copied: bool
     """Whether the rows refer to a copy of the images in the cache."""
     column_names: Sequence[str] = ()
-    """Of the first sample."""
+    """The columns of the first sample."""
 
 
 class IndexWriter:
@@ -159,12 +159,12 @@ class Format(ABC):
         return f"sample {sample} in {shard}"
 
     def images(self, indexes: list[ShardIndex], options: ReadOptions) -> ImageList | None:
-        """For a format whose samples are not ranges of bytes: its own way to read them."""
+        """Returns the format's own reader, where its samples are not ranges of bytes."""
         return None
 
 
 def as_label(value: Any) -> Label:
-    """From a value of JSON, Arrow or NumPy. Raises `ValueError` for what cannot name a class."""
+    """Converts a value of JSON, Arrow or NumPy. Raises `ValueError` for what cannot name a class."""
     if value is None or type(value) is int:
         return value
     if isinstance(value, str):

@@ -103,7 +103,7 @@ def _features(schema: Any) -> dict[str, Any]:
 
 
 def class_names_of(feature: Any) -> list[str] | None:
-    """Of a `ClassLabel`, or of a list of them."""
+    """Returns the names of a `ClassLabel`, or of a list of them."""
     if isinstance(feature, list) and feature:
         return class_names_of(feature[0])
     if not isinstance(feature, dict):

@@ -133,7 +133,7 @@ class ShardImages(Joined):
 
 class ClassNames(NamedTuple):
     names: Sequence[str]
-    """Of label 0, 1 and so on."""
+    """The names of label 0, 1 and so on."""
     origin: object
 
 
@@ -262,7 +262,7 @@ def read_info(places: Iterable[Path]) -> tuple[Path | None, dict[str, Any]]:
 
 
 def names_beside(places: Sequence[Path], with_info: bool = True) -> ClassNames | None:
-    """From a `classes.txt` in one of these folders, or else from an `_info.json`."""
+    """Reads class names from a `classes.txt` in one of these folders, or else from an `_info.json`."""
     if listed := next(filter(Path.is_file, (place / "classes.txt" for place in places)), None):
         return ClassNames(_distinct(read_text(listed).rstrip().splitlines(), listed, "line"), listed)
     path, info = read_info(places if with_info else [])

@@ -1,4 +1,4 @@
-"""From the rows of label files to the images that they name, and so to tables of samples."""
+"""Matching the rows of label files to the images that they name, and filling tables of samples."""
 
 import filecmp
 import os
@@ -21,7 +21,7 @@ from lightning_recipes.data.listing import SETS, FileList, image_files, leaves_o
 from lightning_recipes.data.table import JOINER, ReadOptions, SampleTable, camera_number, listed
 
 LabelFiles = Mapping[str | None, LabelFile]
-"""By the split that each file's name gives, or None."""
+"""Label files, by the split that each file's name gives, or None."""
 
 # Label Studio puts a hash before the name of each file that is uploaded to it.
 _UPLOAD = re.compile(r"/data/upload/(?:\d+/)?((?:[0-9a-f]{8}-)?(.+))")
@@ -161,7 +161,7 @@ class TableFiller:
 
     def __post_init__(self) -> None:
         self._rows: dict[str, dict[str, tuple[LabelFile, int]]] = defaultdict(dict)
-        """By split and image, the row that first names it."""
+        """The row that first names each image, by split."""
         self._further: dict[str, list[str]] = defaultdict(list)
         """The labels that an image's later rows add."""
         self._clean: set[str] = set()

@@ -257,7 +257,7 @@ class LabelFile:
 
     sheet: Sheet
     columns: dict[str, list[str]]
-    """By role. An optional column that the table lacks is absent, and its cells may be empty."""
+    """The cells of each role. An optional column that the table lacks is absent, and its cells may be empty."""
     lines: Sequence[int]
     titles: Mapping[str, str]
     """What the table calls each role."""

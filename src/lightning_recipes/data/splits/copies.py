@@ -21,7 +21,7 @@ _PATTERN = _FREQUENCIES**2 - 1
 _COLOURS = 2 * 2 * 3
 SIGNATURE_SIZE = _PATTERN + _COLOURS
 _LEAST_CONTRAST = 1.0
-"""In grey levels. A flatter picture has no pattern to know it by."""
+"""The least contrast, in grey levels. A flatter picture has no pattern to know it by."""
 _MOST_TINT, _MOST_GAIN = 24, 3
 """The grey levels by which a quarter's mean colour may differ between copies, once contrast is evened by up to 3×."""
 _TONE_LOSS = 0.12
@@ -56,7 +56,7 @@ def signature(image: Image.Image) -> np.ndarray:
 
 
 def quick_signature(images: ImageList, index: int, pixel_range: PixelRange | None) -> np.ndarray:
-    """For where the pixels are not needed too: a large JPEG is decoded at a fraction of its size."""
+    """Returns a signature alone, for which a large JPEG is decoded at a fraction of its size."""
 
     def reduced(image: Image.Image) -> np.ndarray:
         image.draft(None, (8 * _SIDE, 8 * _SIDE))

@@ -17,11 +17,11 @@ from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.scanning import content_hashes, digest, name_hashes, split_keys
 
 Masks = dict[str, np.ndarray]
-"""By split, which members it takes."""
+"""A mask of the members that each split takes."""
 _MOST_SWAPPED = 400
 """The groups among which swaps are tried. With more than this, dealing in turn is already even."""
 _SIZE_WEIGHT = 0.1
-"""Of a bin's size beside one class. It only has to break ties."""
+"""The weight of a bin's size beside one class. It only has to break ties."""
 _DECIMALS = 10
 """Costs are rounded, so that machines that add in another order break ties alike."""
 READ_LIMIT = 50_000
@@ -49,7 +49,7 @@ class Fold:
 
 
 def choose(hashes: np.ndarray, counts: Mapping[str, np.ndarray], seed: int, classes: np.ndarray | None = None) -> Masks:
-    """For `val` and `test`, so many of each class's distinct `hashes`. Without `classes` there is one.
+    """Picks so many of each class's distinct `hashes` for `val` and `test`. Without `classes` there is one class.
 
     They are ranked by a seeded hash, not by a generator, so the choice depends neither on their order nor on NumPy's
     version, and changes little when some are added.
@@ -109,7 +109,7 @@ def seeded(hashes: np.ndarray, seed: int) -> np.ndarray:
 
 
 def components(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For each of `count` items, the number of the cluster that the pairs (`first`, `second`) join it to."""
+    """Returns the cluster of each of `count` items, where the pairs (`first`, `second`) join them."""
     return connected_components(sparse.coo_array((np.ones(len(first)), (first, second)), (count, count)), False)[1]
 
 
@@ -233,7 +233,7 @@ class SavedSplit(BaseModel):
     trained_groups: str = ""
     """The hashes of the names of the groups that were trained on, or of as many as `READ_LIMIT`."""
     held_names: dict[str, str] = {}
-    """By split, the hashes of the names that were held out: of files, or in re-ID of identities."""
+    """The hashes of the names that each split held out: of files, or in re-ID of identities."""
     held_contents: str = ""
     """The hashes of those images' contents, by which the same data is known in another place."""
     test_as_val: bool = False
@@ -267,7 +267,7 @@ class SavedSplit(BaseModel):
         return len(_unpack(self.held_names[split]))
 
     def recall(self, images: ImageList, names: np.ndarray, root: str | None) -> dict[str, np.ndarray]:
-        """By split, which of these images were held out. It is empty if they are other data."""
+        """Returns a mask of the images that each split held out, or nothing if they are other data."""
         masks = {split: np.isin(names, _unpack(hashes)) for split, hashes in self.held_names.items()}
         if not any(mask.any() for mask in masks.values()):
             return {}
@@ -283,7 +283,7 @@ class SavedSplit(BaseModel):
         return masks
 
     def fingerprint(self, train: ImageList, labels: np.ndarray, then: "SavedSplit | None") -> str:
-        """Of the training images that this split was made of. `then` is the split of the run that is resumed."""
+        """Digests the training images that this split was made of. `then` is the split of the run that is resumed."""
         return train.fingerprint(labels, self._overwritten(then))
 
     def _overwritten(self, then: "SavedSplit | None") -> np.ndarray:

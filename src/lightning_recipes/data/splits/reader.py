@@ -49,9 +49,9 @@ class Splits:
     noun: ClassVar[str] = "set"
     """What data lacks when it has no usable split."""
     file_suffixes: ClassVar[tuple[str, ...]] = TABLE_SUFFIXES
-    """Of the files, beside shards, that may stand for a set."""
+    """The suffixes of the files, beside shards, that may stand for a set."""
     datasets: Any = None
-    """By split, the Datasets or DataFrames that a Python caller gave in place of `data.root`."""
+    """The Dataset or DataFrame of each split, if a Python caller gave those in place of `data.root`."""
 
     def __init__(self, config: DataConfig, saved: SavedSplit | None = None, test_as_val: bool = False) -> None:
         """`saved` is from a run that is resumed or scored. `test_as_val` lets a test set stand in for a lacking one."""
@@ -198,7 +198,7 @@ class Splits:
         )
 
     def origin(self) -> str:
-        """For a summary: where the sets came from, if the data does not have them."""
+        """Says for a summary where the sets came from, if the data does not have them."""
         if self._scored_whole:
             return "; all of the data, since it has no splits"
         if self.held:
@@ -287,7 +287,7 @@ class Splits:
         return named if named or by is False else near_copies(found.images, held, pixel_range, found.groups is not None)
 
     def names(self, found: SampleTable) -> np.ndarray:
-        """For each image, the hash of the name under which a run remembers that it was held out."""
+        """Returns the hash of the name under which a run remembers that each image was held out."""
         return name_hashes(found.images)
 
     def _with_groups(self, name: str, found: SampleTable) -> SampleTable:

@@ -87,7 +87,7 @@ def _data_arguments(kind: type, scale: int, channels: int) -> dict[str, int]:
 
 
 def _plain(value: Any) -> Any:
-    """With lists for tuples, as a config holds it."""
+    """Returns a value with lists for tuples, as a config holds it."""
     return json.loads(json.dumps(value, default=repr))
 
 
@@ -189,7 +189,7 @@ def _start_near_identity(network: Any) -> None:
 @dataclass(frozen=True)
 class CommunityFile:
     name: str
-    """As `model.name`."""
+    """The network's name, as `model.name` takes it."""
     arguments: dict[str, Any]
     scale: int
     channels: int
@@ -197,7 +197,7 @@ class CommunityFile:
     """Under the class's keys, which an older file's need not be."""
 
     def keys(self) -> dict[str, Any]:
-        """Of a recipe, those that the file decides."""
+        """Returns the recipe keys that the file decides."""
         data = {"scale": self.scale, "channels": self.channels}
         return {"model": {"name": self.name, "args": self.arguments}, "data": data}
 

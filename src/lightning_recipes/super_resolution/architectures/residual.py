@@ -97,7 +97,7 @@ class _Network(nn.Module):
         self.activation, self.res_scale, self.stochastic_depth = activation, float(res_scale), stochastic_depth
 
     def _blocks(self, count: int, width: int, reduction: int | None = None) -> Iterator[nn.Module]:
-        """With channel attention if `reduction` is given. The chance of skipping a block rises with its depth."""
+        """Yields blocks, with channel attention if `reduction` is given. Deeper ones are skipped more often."""
         activation = _ACTIVATIONS[self.activation]
         for position in range(1, count + 1):
             layers = [_conv(width, width), activation(), _conv(width, width)]

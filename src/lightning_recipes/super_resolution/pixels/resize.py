@@ -57,7 +57,7 @@ def _shrink_rows(pixels: np.ndarray, scale: int) -> np.ndarray:
 
 
 def exact_convolution(images: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """In the weight's precision, also under autocast: bf16 has too few digits for a pixel's value."""
+    """Convolves in the weight's precision, also under autocast: bf16 has too few digits for a pixel's value."""
     with without_autocast(images.device):
         return functional.conv2d(images.to(weight.dtype), weight, bias)
 
