@@ -59,8 +59,8 @@ def test_a_cut_is_stratified_and_leaves_each_class_to_train_on(tmp_path_factory,
 
 
 def test_a_large_set_is_cut_by_name_and_remembered_by_a_sample(tmp_path, monkeypatch, capsys):
-    for name in ("READ_LIMIT", "_SAMPLE"):
-        monkeypatch.setattr(f"lightning_recipes.data.splits.holdout.{name}", 10)
+    for name in ("holdout.READ_LIMIT", "saved.READ_LIMIT", "saved._SAMPLE"):
+        monkeypatch.setattr(f"lightning_recipes.data.splits.{name}", 10)
     write(tmp_path, PHOTOS)
     data = ClassificationDataModule(tmp_path)
     assert read(tmp_path, splits=["val"], saved_split=data.facts.split)["val"] == samples(data)["val"]

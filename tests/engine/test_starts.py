@@ -8,7 +8,7 @@ import torchvision
 
 from lightning_recipes import Interrupted, RecipeError, evaluate, load, train
 from lightning_recipes.classification import ClassificationDataModule, ClassificationModule
-from lightning_recipes.data.splits.holdout import SavedSplit
+from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.networks.layers import depths_below_output
 from support import reid, super_resolution
 from support.classification import tiny, train_tiny, write_classes

@@ -22,7 +22,7 @@ from lightning_recipes.core.data import SplitDataModule, TaskDataModule
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.data.formats.datasets import Datasets, take_datasets
 from lightning_recipes.data.sampling import Batch, Samples, ScoreBatchSampler, TrainBatchSampler, per_device_batch
-from lightning_recipes.data.splits.holdout import SavedSplit
+from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec

@@ -70,15 +70,15 @@ class _LimitedList(_Limited, ListConfig):
     pass
 
 
-def _limited(value: Any, budget: _Budget, parent: Container | None = None, key: Any = None) -> Any:
-    """Builds config nodes that share one budget. They are filled from the top, so that an error knows its full key."""
+def _limited(value: Any, budget: _Budget, parent: Container | None = None) -> Any:
+    """Builds config nodes that share one budget."""
     value = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
     if not isinstance(value, dict | list | tuple):
         return value
     flags = {"no_deepcopy_set_nodes": True}  # A copy would be of OmegaConf's own class.
     kind, empty = (_LimitedDict, {}) if isinstance(value, dict) else (_LimitedList, [None] * len(value))
-    node = kind(empty, key=key, parent=parent, flags=flags)
+    node = kind(empty, parent=parent, flags=flags)
     vars(node)["budget"] = budget
     for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-        node[name] = _limited(item, budget, node, name)
+        node[name] = _limited(item, budget)  # One that had this parent already would be copied all the same.
     return node

@@ -33,8 +33,8 @@ from lightning_recipes.data.sampling import (
 )
 from lightning_recipes.data.scanning import content_hashes, digest
 from lightning_recipes.data.splits.groups import group_hashes
-from lightning_recipes.data.splits.holdout import READ_LIMIT, SavedSplit, TrainedOn
 from lightning_recipes.data.splits.reader import Splits
+from lightning_recipes.data.splits.saved import READ_LIMIT, SavedSplit, TrainedOn
 from lightning_recipes.data.table import SampleTable, Sets
 from lightning_recipes.schema.data import DataConfig
 from lightning_recipes.schema.section import checked

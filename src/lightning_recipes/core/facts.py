@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.listing import ImageList
-from lightning_recipes.data.splits.holdout import SavedSplit
+from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.data.table import SampleTable
 
 

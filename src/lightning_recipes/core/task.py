@@ -15,7 +15,7 @@ from lightning_recipes.base.targets import argument_names, import_target, with_o
 from lightning_recipes.core.facts import Facts, Inventory
 from lightning_recipes.core.predictor import Predictor
 from lightning_recipes.data.listing import FileList
-from lightning_recipes.data.splits.holdout import SavedSplit
+from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.networks.checkpoints import Checkpoint
 from lightning_recipes.networks.weights import Weights, load_weights, read_weights, renamed
 from lightning_recipes.schema.recipe import PredictOptions, RecipeConfig

@@ -304,6 +304,10 @@ class FileList(ImageList, Sequence[Path]):
         self.folder, self._text = folder, names if isinstance(names, bytes) else _joined(names)
         self._ends = np.flatnonzero(np.frombuffer(self._text, np.uint8) == 0)
 
+    @staticmethod
+    def of_text(folder: Path, text: bytes) -> "FileList":
+        return FileList(folder, text)
+
     def __len__(self) -> int:
         return len(self._ends)
 

@@ -22,7 +22,7 @@ from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.formats.datasets import Datasets, take_datasets
 from lightning_recipes.data.images import for_scoring, read_input
 from lightning_recipes.data.sampling import Samples
-from lightning_recipes.data.splits.holdout import SavedSplit
+from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.reid.config import AugmentConfig, ReidDataConfig
 from lightning_recipes.reid.facts import ReidFacts, spec_for, whole_person

@@ -13,7 +13,7 @@ from lightning_recipes.core.facts import Inventory
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.formats.datasets import take_datasets
 from lightning_recipes.data.scanning import content_hashes
-from lightning_recipes.data.splits.holdout import SavedSplit
+from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.section import checked
 from lightning_recipes.super_resolution.config import AugmentConfig, DegradeConfig, SuperResolutionDataConfig

@@ -25,7 +25,8 @@ from lightning_recipes.data.splits.groups import (
     read_groups,
     report_overlap,
 )
-from lightning_recipes.data.splits.holdout import Fold, Masks, SavedSplit, TrainedOn, cut_images
+from lightning_recipes.data.splits.holdout import Fold, Masks, cut_images
+from lightning_recipes.data.splits.saved import SavedSplit, TrainedOn
 from lightning_recipes.data.table import ReadOptions, SampleTable, Sets
 from lightning_recipes.data.walker import Walker
 from lightning_recipes.schema.data import SPLIT_KEYS, DataConfig, is_column
