@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from lightning_recipes import RecipeError, load_recipe
 from lightning_recipes.data.labels.rows import FileFinder
 from lightning_recipes.data.labels.tables import read_table
+from lightning_recipes.data.table import ReadOptions
 
 CLEAN = "path,label\nimages/a.jpg,007\nimages/été b.jpg,NA\nimages/c.png,café crème\n"
 COLUMNS = {"path": ["images/a.jpg", "images/été b.jpg", "images/c.png"], "label": ["007", "NA", "café crème"]}
@@ -154,3 +155,11 @@ def test_a_recipe_saved_on_windows_loads(encoding, tmp_path):
     text = "# Mes données\r\ndefaults: [demo_classify]\r\ndata:\r\n  root: données\r\n"
     (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
     assert load_recipe("mine.yaml").data.root == str(tmp_path / "données")
+
+
+def test_in_a_list_with_spaces_the_last_value_may_have_several_words():
+    Path("list.txt").write_text("0001 707-320\n0002 Cessna 172\n0003 DHC 8 100\n")
+    with pytest.raises(RecipeError, match="2 columns and no header"):
+        read_table(Path("list.txt"), ["path", "label"])
+    found = read_table(Path("list.txt"), ["path", "label"], options=ReadOptions(image_column="1"))
+    assert found.columns == {"path": ["0001", "0002", "0003"], "label": ["707-320", "Cessna 172", "DHC 8 100"]}

@@ -147,3 +147,15 @@ def test_a_checkpoint_is_not_chosen_on_a_benchmarks_queries_in_silence(keys, war
     assert ("chosen on the benchmark's own queries" in capsys.readouterr().out) == warns
     task.data(task.initial_spec(), ["train", "val"], data.facts)  # As `export` reads it.
     assert "chosen on" not in capsys.readouterr().out
+
+
+def test_lists_deep_inside_an_archive_are_noticed_and_the_splits_of_one_series_go_together(tmp_path):
+    files = images("set/data/images/a/1{}.png", "set/data/images/b/2{}.png", count=4)
+    for series in ("fine", "coarse"):
+        files |= {f"set/data/{series}_train.txt": "10\n11\n20\n21", f"set/data/{series}_test.txt": "12\n13\n22\n23"}
+    write(tmp_path / "root", files)
+    problems = check("demo_classify", {"data.root": tmp_path / "root"}).problems
+    for series, line in zip(("coarse", "fine"), problems, strict=False):
+        assert f"{series}_test.txt is not used" in line
+        assert f"{series}_train.txt" in line
+    assert not any("has no val set" in line for line in problems)

@@ -88,7 +88,7 @@ def saved_by_transformers(kind):
         names = IMAGE_PROCESSOR_MAPPING_NAMES.get(kind) or {"torchvision": "BitImageProcessor"}
         processor = getattr(hf, names["torchvision"])(**PROCESSOR_SETTINGS.get(kind, {}))
     processor.save_pretrained("model")
-    if kind in REFUSED:  # Each is refused before its weights are read.
+    if kind in REFUSED and kind != "shieldgemma2":  # The others are refused before their weights are read.
         return None, None
     network = shaken(getattr(hf, name)(config))
     # A wrapped timm model is published under timm's own keys.

@@ -114,3 +114,14 @@ def test_cut_off_files_and_an_unwritable_cache_are_named(tmp_path, store):
     store.write_text("a file in the way")
     with pytest.raises(RecipeError, match=r"^Cannot write .* Set LIGHTNING_RECIPES_CACHE"):
         images(tmp_path / "data")
+
+
+def test_threads_never_read_headers_at_once(tmp_path, store, monkeypatch):
+    """NumPy parses them with `ast`, which Python 3.11 does not guard against other threads."""
+    load, is_locked = np.load, []
+    monkeypatch.setattr(
+        np, "load", lambda *a, **k: is_locked.append(cache._ONE_HEADER_AT_A_TIME.locked()) or load(*a, **k)
+    )
+    write_photos(tmp_path / "data", 3)
+    images(tmp_path / "data")
+    assert set(is_locked) == {True}

@@ -1,5 +1,6 @@
 """Signs that a set is not what it was taken for. Each gives a line with the names, and the keys that mend it."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -229,12 +230,13 @@ def report_unused_tables(found: SampleTable, root: Path, options: ReadOptions, f
 
 
 def _tables_around(found: SampleTable, root: Path, findings: Findings) -> list[Path | Sheet]:
-    """Returns the sidecars and the files that were not read, from the set's own folder up to the one above `root`."""
+    """Returns the sidecars and the files that were not read, from the images' own folder up to the one above `root`."""
     images, sidecars, paths = found.images, None, list[Path]()
     with suppress(RecipeError):
         sampled = map(images.name, spread(len(images), _MOST_SIDECARS))
         sidecars = None if found.source else sidecar_sheet(images.folder, sampled)
-    inner = [place for place in (*reversed(images.folder.parents), images.folder) if root in place.parents]
+    shared = Path(os.path.commonpath([images.path(at) for at in (0, len(images) - 1)]))
+    inner = [place for place in (*reversed(shared.parents), shared) if root in place.parents]
     for place in (root, *inner, root.parent):
         with suppress(RecipeError, OSError):  # The folder above need not be ours to read.
             paths += [path for path in Folder(place).tables_around() if path.stat().st_size <= _MOST_BYTES]
@@ -317,7 +319,8 @@ def _report_further_columns(
     splits = splits or {split_of_table(path, loosely=True)} - with_folder
     groups = [title for title in columns if is_group_title(title) and len(set(columns[title])) > 1]
     if SETS.get(home.name.lower(), "train") == "train" and splits - {"train", None}:
-        lists = {split_of_table(each, loosely=True): each for each in path.parent.glob(f"*{path.suffix}")}
+        series = (each for each in path.parent.glob(f"*{path.suffix}") if _without_split(each) == _without_split(path))
+        lists = {split_of_table(each, loosely=True): each for each in series}
         roots = {"root": "train", "val_root": "val", "test_root": "test"}
         keys: dict[str, Any] = {"root": path} if titles else {k: lists[s] for k, s in roots.items() if s in lists}
         if found.kind and not (titles_for(found.kind, columns) or (columns and not sheet.has_header)):
@@ -333,6 +336,10 @@ def _report_further_columns(
         has_labels = titles_for(found.kind or "", columns)
         tail = f"For the labels in {path}, make that the root" if has_labels else f"{path} has no {found.kind} column"
         say(f"Note     The folders are the {found.nouns}. {tail}.")
+
+
+def _without_split(path: Path) -> list[str]:
+    return [word for word in re.findall(r"[a-z]+|\d+", path.stem.lower()) if word not in SETS]
 
 
 def _json_of_another_shape(path: Path | Sheet, found: SampleTable) -> Iterator[str]:

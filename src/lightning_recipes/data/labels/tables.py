@@ -196,13 +196,16 @@ def _text_sheet(path: Path, text: str, count_known: Callable[[list[str]], int], 
         has_images, wide = len(above) < len(top), [row for row in above if len(row[1]) > 1 and has_header]
         header = max(wide, key=lambda row: count_known(row[1]), default=None)
         if not (known := count_known(header[1]) if header else 0):
-            titled = (row for row in wide if not all(map(str.isdecimal, row[1][1:])))
+            titled = (row for row in wide if not (row[1][0].isdecimal() or all(map(str.isdecimal, row[1][1:]))))
             header = max(titled, key=lambda row: len(row[1]), default=None)
             if has_images:
                 header = above[-1] if wide and len(above[-1][1]) == len(top[len(above)][1]) else None
         if top:
             first = header or (top[len(above)] if has_images else max(top, key=lambda row: len(row[1])))
             width, is_sure = len(first[1]), bool(known or has_images)
+            if separator == " " and not (header or has_images):  # A longer row's last value has several words.
+                first = next((row for row in top if len(row[1]) > 1), first)
+                width = min((len(cells) for _, cells in top if len(cells) > 1), default=1)
             # Spaces come last, since a title such as "Image labels" reads as a header with them.
             rank = is_sure, separator != " " and width > 1, known, has_images, width
             start = next(line for line, cells in top if line == first[0] or is_image_name(cells[0]))
@@ -229,6 +232,8 @@ def _split_rows(path: Path, text: str, separator: str, width: int = 0) -> Iterat
             # A file's name may hold spaces, and need not be in quotes.
             if len(cells) != width and (match := _SPACED_NAME.match(content)) and '"' not in match[1]:
                 cells = [match[1], *(quoted or word for quoted, word in _WORD.findall(match[2]))]
+            elif 1 < width < len(cells):
+                cells[width - 1 :] = [" ".join(cells[width - 1 :])]
             if cells:
                 yield line, [content.strip()] if content.startswith("#") else cells
         return

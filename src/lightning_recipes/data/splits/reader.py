@@ -165,7 +165,7 @@ class Splits:
         """Returns a split's sets, unless the data lacks it or it is only another name for the validation set."""
         is_separate = split == "val" or self.config.val_root or self.config.test_root
         is_own = self._has(split) and (is_separate or self._readers[split] is not self._readers.get("val"))
-        if is_own or split in self.held:
+        if is_own or (split in self.held and "train" in sets):
             return self._beside(sets["train"], split) if "train" in sets else self._given(split)
         return {}
 

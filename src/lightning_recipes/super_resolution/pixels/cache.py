@@ -6,6 +6,7 @@ A file appears there only when it is whole, so a build that is killed carries on
 
 import math
 import os
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -23,6 +24,8 @@ from lightning_recipes.super_resolution.pixels.bitmaps import flattened, read_bi
 from lightning_recipes.super_resolution.pixels.resize import downscale
 
 _KIND = "pixels-v1"
+_ONE_HEADER_AT_A_TIME = threading.Lock()
+"""NumPy reads a header with Python's parser, which in Python 3.11 can fail when two threads use it."""
 
 
 class CachedImage(NamedTuple):
@@ -70,7 +73,8 @@ def _entry(image: CachedImage) -> np.memmap:
                 raise RecipeError(f"{image.source} changed while it was in use. Start again.")
         with file.writing() as draft:
             np.save(draft, np.ascontiguousarray(pixels))
-    return np.load(file.path, mmap_mode="r")
+    with _ONE_HEADER_AT_A_TIME:
+        return np.load(file.path, mmap_mode="r")
 
 
 def _bytes_to_write(image: CachedImage) -> int:
