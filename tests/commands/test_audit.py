@@ -168,6 +168,8 @@ def test_shards_give_the_scores_of_their_folders_and_take_corrected_labels(kind,
     assert len({row["path"] for row in stored}) == len(plain)
     assert len(rows("duplicates", "of shards")) == 1
     table = tmp_path / "of shards/labels.csv"
+    check_grouped = check("demo_classify", {"data.root": table, "data.group_by": "group"})
+    assert not any("no such column" in line for line in check_grouped.problems)
     assert (
         check("demo_classify", {"data.root": table}).balance == check("demo_classify", {"data.root": "shards"}).balance
     )

@@ -73,20 +73,22 @@ def in_safetensors(path):
         return file.metadata(), write
 
 
-def model_commands(root, file=None, overrides=None, **model):
+def model_commands(root, file=None, overrides=None, kind="classification", **model):
     """Each command that takes a model."""
     model |= {"checkpoint": file, "overrides": overrides or {}}
+    output = "out" if kind in ("reid", "super_resolution") else "out.csv"
     data = model | {"overrides": model["overrides"] | {"data.root": root, "data.workers": 0}}
     return [
         partial(recipes.load, **model),
-        partial(recipes.predict, **model, input=root / "val/c0", output="out.csv", overwrite=True),
+        partial(recipes.predict, **model, input=root / "val/c0", output=output, overwrite=True),
         partial(recipes.evaluate, **data),
         partial(recipes.export, **model, output="out.safetensors", overwrite=True),
     ]
 
 
 def trainings(root, recipe, *starts):
-    return [partial(recipes.train, recipe, QUICK | {"data.root": root} | keys) for keys in starts]
+    quick = QUICK | {"data.root": root, "report": False} | {"demo_sr": {"data.patch_size": 8}}.get(recipe, {})
+    return [partial(recipes.train, recipe, quick | keys) for keys in starts]
 
 
 def write_timm(folder="model"):
@@ -112,7 +114,7 @@ def a_checkpoint(root, kind):
     file, task = run.dir / "checkpoints/last.ckpt", run.result.task
     (run.dir / "checkpoints/best.ckpt").unlink()
     case = next(case for case in CASES if case.name == task)
-    commands = [*model_commands(root, file), partial(case.kind.load_from_checkpoint, file), resuming(run)]
+    commands = [*model_commands(root, file, kind=kind), partial(case.kind.load_from_checkpoint, file), resuming(run)]
     commands += [partial(recipes.report, run), *trainings(root, case.recipe, {"init_from": file})]
     if task == "classification":
         commands += trainings(root, "demo_classify", {"teacher.checkpoint": file})
@@ -154,7 +156,7 @@ def a_hub_folder(root, kind):
 
 def an_export(root, kind):
     file = recipes.export(a_run(root, kind), output="model.onnx")
-    return [in_onnx(file)], model_commands(root, file)[:-1]  # An export cannot be exported.
+    return [in_onnx(file)], model_commands(root, file, kind=kind)[:-1]  # An export cannot be exported.
 
 
 def exported_weights(root, kind):

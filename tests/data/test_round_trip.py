@@ -51,7 +51,8 @@ class Drawn:
                     tags = tuple(sorted({word, *draw.sample(words[:3], draw.randint(0, 2))}))
                     label = {"tags": tags, "pairs": ""}.get(task, word)
                     camera = draw.randint(1, 12) if task == "identities" else None
-                    self.rows.append(Row(next(greys), label, split, f"{split[:2]}{draw.randint(1, 3)}", camera))
+                    group = f"day{sum(split.encode())}{draw.randint(1, 3)}"
+                    self.rows.append(Row(next(greys), label, split, group, camera))
         draw.shuffle(self.rows)
         self.splits = splits
         roles = [role for role in TITLES if role != "camera" or task == "identities"]

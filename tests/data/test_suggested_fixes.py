@@ -105,6 +105,10 @@ CASES = {
     "two training folders": Case(
         images("train/cat/{}.png", "training/dog/{}.png"), {"To read them as one set, add": BOTH}
     ),
+    "other words for splits": Case(
+        PETS | sheet("labels.csv", "path,label,split", *(f"{name},{name[:3]},{name[-5]}" for name in PETS)),
+        {"To ignore the column, add": BOTH},
+    ),
     "a class called test": Case(
         PETS | images("test/{}.png"), {"like the folders beside it, add": "train: cat 2, dog 2, test 2"}
     ),
@@ -308,6 +312,18 @@ CASES = {
         pairs("HR/{}.png", "LR_real/{}.png"),
         {"as the inputs, add": "train: paired 2", "made by bicubic, set": "train: clean 2"},
         recipe="demo_sr",
+    ),
+    "inputs in a folder of any name": Case(
+        pairs("GT/{}.png", "hazy/{}.png"), {"If it holds the inputs, add": "train: paired 2"}, recipe="demo_sr"
+    ),
+    "a folder of clean images beside others": Case(
+        pairs("clear/{}.png", "hazy/{}_1_0.8.png"), {"If it is one, set": "train: clean 4"}, recipe="demo_sr"
+    ),
+    "two training folders of pairs": Case(
+        pairs("train_sharp/{}.png", "train_blur/{}.png") | pairs("val_sharp/v{}.png", "val_blur/v{}.png"),
+        {"pair them with": "train: paired 2; val: paired 2 = [blur,sharp]"},
+        VALIDATES,
+        "demo_sr",
     ),
     "two sets of clean images": Case(
         pairs("a_HR/{}.png", "b_HR/{}.png", 32), {"Name one set, as in": "train: clean 2"}, recipe="demo_sr"

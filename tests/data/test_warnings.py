@@ -159,3 +159,19 @@ def test_lists_deep_inside_an_archive_are_noticed_and_the_splits_of_one_series_g
         assert f"{series}_test.txt is not used" in line
         assert f"{series}_train.txt" in line
     assert not any("has no val set" in line for line in problems)
+
+
+@pytest.mark.parametrize("entry", ["val/cat/1.png", "{root}/val/cat/1.png"])
+def test_a_path_leaves_out_that_file_alone(entry, tmp_path):
+    write(root := tmp_path / "data", images("train/cat/{}.png", "train/dog/{}.png", "val/cat/{}.png"))
+    found = check("demo_classify", {"data.root": root, "data.leave_out": [entry.format(root=root)]})
+    assert (found.counts, found.problems) == ({"train": 4, "val": 1}, [])
+
+
+def test_a_pattern_that_fits_in_several_ways_says_so(tmp_path, capsys):
+    write(root := tmp_path / "data", images("american_bulldog_{}.png", "american_pit_{}.png"))
+    check("demo_classify", {"data.root": root, "data.pattern": "{label}_*.png"})
+    assert "in several ways" in capsys.readouterr().out
+    found = check("demo_classify", {"data.root": root, "data.pattern": "{label}_[0-9]*.png"})
+    assert list(found.balance["train"]) == ["american_bulldog", "american_pit"]
+    assert "in several ways" not in capsys.readouterr().out

@@ -434,3 +434,53 @@ def test_adding_an_image_does_not_go_over_the_others(run, monkeypatch):
         assert len(gallery) == min(number + 1, 60)
     assert gallery.identities == list(map(str, range(40, 100)))
     assert sum(handled) <= 100
+
+
+def change_the_networks_code(monkeypatch):
+    forward = Reidentifier.forward
+    monkeypatch.setattr(Reidentifier, "forward", lambda self, images: forward(self, 255 - images.flip(1)))
+
+
+def test_a_change_in_the_networks_code_is_noticed(run, people, monkeypatch, capsys):
+    predict(run, input=people, output="saved")
+    change_the_networks_code(monkeypatch)
+    matches(run, "saved")
+    assert "under other code" in capsys.readouterr().out
+    for name in ("saved", "fresh"):
+        predict(run, input=people, output=name)
+    np.testing.assert_array_equal(np.load("saved/embeddings.npy"), np.load("fresh/embeddings.npy"))
+
+
+def test_unfinished_rows_are_not_reused_after_a_change_in_the_code(run, people, monkeypatch, capsys):
+    (bad := people / "z.png").write_text("No image.")
+    with pytest.raises(RecipeError, match="are kept in"):
+        predict(run, {"data.batch_size": 2}, input=people, output="saved")
+    bad.unlink()
+    change_the_networks_code(monkeypatch)
+    predict(run, input=people, output="saved")
+    assert "Continuing" not in capsys.readouterr().out
+
+
+def test_images_in_its_folder_never_hide_what_else_a_gallery_holds(run, people):
+    predict(run, input=people, output="saved")
+    before = matches(run, "saved")
+    shutil.copy(people / "person 0/0.png", "saved/logo.png")
+    assert plain(matches(run, "saved")) == before
+
+
+def test_losing_every_entry_or_an_added_column_makes_a_backup(run, people):
+    predict(run, input=people, output="saved")
+    lines = Path("saved/paths.csv").read_text().splitlines()
+    Path("saved/paths.csv").write_text("".join(f"{line},note\n" for line in lines))
+    predict(run, input=people, output="saved")
+    assert rows("saved/backup/paths.csv")[0]["note"] == "note"
+    for path in list(people.glob("*/*.png")):
+        path.rename(path.with_stem(f"new {path.stem}"))
+    predict(run, input=people, output="saved")
+    assert len(rows("saved/backup-2/paths.csv")) == len(lines) - 1
+
+
+def test_appending_images_with_no_identity_brings_a_warning(run, people, capsys):
+    predict(run, input=people, output="saved")
+    predict(run, input="asked/person 5", output="saved", append=True)
+    assert "have no identity" in capsys.readouterr().out

@@ -16,7 +16,8 @@ def write_model(folder, kind="dinov2", classes=5):
         network = hf.ViTForImageClassification(hf.ViTConfig(**sizes, intermediate_size=32, num_labels=classes))
         processor = hf.ViTImageProcessor(size={"height": 16, "width": 16}, **statistics)
     else:
-        config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], num_labels=classes)
+        # With fewer channels, oneDNN corrupts memory in the backward pass of a strided 1×1 convolution.
+        config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 16], depths=[1, 1], num_labels=classes)
         network = hf.ResNetForImageClassification(config)
         processor = hf.ConvNextImageProcessor(size={"shortest_edge": 16}, crop_pct=0.8, **statistics)
     network.save_pretrained(folder)

@@ -16,7 +16,9 @@ TINY = {
     **dict.fromkeys(("dinov2", "dinov2_with_registers"), _VIT),
     **dict.fromkeys(("clip", "metaclip_2", "siglip", "siglip2"), _TWO_TOWERS),
     **dict.fromkeys(("swin", "swinv2", "donut-swin", "dinat"), _SWIN),
-    **dict.fromkeys(("convnext", "convnextv2", "poolformer", "resnet"), _STAGES),
+    **dict.fromkeys(("convnext", "convnextv2", "poolformer"), _STAGES),
+    # oneDNN corrupts memory in the backward pass of a strided 1×1 convolution with fewer channels.
+    "resnet": _DEPTHS | {"hidden_sizes": [16, 16, 32, 32]},
     **dict.fromkeys(("pvt", "pvt_v2", "segformer"), _STAGES | {"num_attention_heads": [1, 1, 1, 1]}),
     **dict.fromkeys(("regnet", "swiftformer"), _DEPTHS),
     "bit": _DEPTHS | {"hidden_sizes": [32, 32, 64, 64], "num_groups": 4},

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_recipes.base import internals
-from lightning_recipes.base.errors import RecipeError, first_line
+from lightning_recipes.base.console import warn
+from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.classification import metrics
 from lightning_recipes.classification.augment import Mixed, crop_size, mix
@@ -186,6 +187,7 @@ class ClassificationModule(TaskModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        self._check_classes(self.trainer.train_dataloader)
         for layer in self._frozen_layers():
             layer.training = False  # Lightning puts each layer's mode back after a validation.
 
@@ -207,6 +209,11 @@ class ClassificationModule(TaskModule):
         super().on_train_batch_start(batch, batch_idx)
 
     # Scoring
+
+    def on_validation_epoch_start(self) -> None:
+        super().on_validation_epoch_start()
+        if trainer := internals.trainer_of(self):
+            self._check_classes(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.score_batch(batch, dataloader_idx)
@@ -272,8 +279,20 @@ class ClassificationModule(TaskModule):
         if hasattr(data, "use_classes") and set(data.classes) <= set(names):
             data.use_classes(names)
 
+    def _check_classes(self, loaders: Any) -> None:
+        """Refuses data that numbers this module's classes otherwise, and warns of classes that a loaded one lacks."""
+        ours = {str(name): place for place, name in enumerate(self.classes or self._saved_classes)}
+        theirs = list(map(str, _data_classes(self.trainer, loaders)))
+        both = f"The data's classes are {format_truncated(theirs)}, and the module's {format_truncated(list(ours))}."
+        fix = "To train the outputs for the data's classes, set module.classes to that list."
+        if any(ours.get(name, place) != place for place, name in enumerate(theirs)):
+            raise RecipeError(f"{both} Pass a ClassificationDataModule, which takes the module's order. {fix}")
+        if list(ours) == list(self._saved_classes) and ours and not ours.keys() >= set(theirs):
+            warn(f"{both} They are matched by position, and checkpoints keep the module's names. {fix}")
+
     def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        names = list(self.classes or _data_classes(self.trainer) or self._saved_classes)[: self.output_count]
+        loaders = [self.trainer.train_dataloader, self.trainer.val_dataloaders]
+        names = list(self.classes or _data_classes(self.trainer, loaders) or self._saved_classes)[: self.output_count]
         classes = [
             *map(str, names),
             *(f"unused_{n}" if names else str(n) for n in range(len(names), self.output_count)),
@@ -303,10 +322,9 @@ class ClassificationModule(TaskModule):
             )
 
 
-def _data_classes(trainer: pl.Trainer) -> Sequence[str]:
+def _data_classes(trainer: pl.Trainer, loaders: Any) -> Sequence[str]:
     """Returns the `classes` of the DataModule, or of a loader's data set, which may lie inside a `Subset`."""
-    loaders = CombinedLoader([trainer.train_dataloader, trainer.val_dataloaders]).flattened
-    for holder in (getattr(trainer, "datamodule", None), *loaders):
+    for holder in (getattr(trainer, "datamodule", None), *CombinedLoader(loaders).flattened):
         while holder is not None and not hasattr(holder, "classes"):
             holder = getattr(holder, "dataset", None)
         if isinstance(names := getattr(holder, "classes", None), Sequence | np.ndarray) and len(names):

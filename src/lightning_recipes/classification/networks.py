@@ -90,6 +90,7 @@ def build_classifier(
     model = checked(ModelConfig, {"name": network} if isinstance(network, str) else network, "model.")
     architecture = find_architecture(model, NETWORKS)
     spec = InputSpec.model_validate(spec or architecture.spec())
+    architecture.warn_of_other_statistics(spec)
     architecture.pin(model := model.model_copy())
     built = architecture.build(num_classes, spec, pretrained=True)
     freeze(built, model.freeze)

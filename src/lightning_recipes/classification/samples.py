@@ -35,7 +35,7 @@ class ClassSamples(Samples):
         in_memory: bool = False,
     ) -> None:
         super().__init__(name)
-        self.files, self.spec, self.augment = found.images, spec, augment
+        self.files, self.classes, self.spec, self.augment = found.images, classes, spec, augment
         self.targets = class_positions(found, classes)
         """Each image's class; or with tags, a sparse row of 0 and 1 for each image."""
         self.strata = found.strata() if found.multi_label else self.targets

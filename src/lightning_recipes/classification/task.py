@@ -21,6 +21,7 @@ from lightning_recipes.core.facts import Inventory
 from lightning_recipes.core.task import Task
 from lightning_recipes.networks.architecture import find_for_recipe
 from lightning_recipes.networks.features import all_logits
+from lightning_recipes.networks.hub import spec_of_file
 from lightning_recipes.networks.layers import layers_of
 from lightning_recipes.networks.probing import choose_memory_format, output_of
 from lightning_recipes.networks.weights import Weights, load_weights, under_network_keys, with_new_rows
@@ -153,7 +154,7 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         return read_for_pack(ClassWalker, root, skip_missing, keys)
 
     def input_spec(self, saved: InputSpec | None) -> InputSpec:
-        named = self.architecture.spec_for_file() if self.config.init_from else None
+        named = None if saved else spec_of_file(self.config.init_from, self.architecture)
         return spec_for(self.config.data, saved or named or self.architecture.spec())
 
     def data(

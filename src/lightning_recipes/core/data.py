@@ -50,8 +50,9 @@ class TaskDataModule(pl.LightningDataModule):
         """`seed` sets the order of the samples and their augmentation. By default that of `seed_everything`, or 0."""
         super().__init__()
         given = {name: value for name, value in constructor_arguments(self).items() if name != "saved_split"}
-        # Loggers would refuse a name that the module has too. A saved split is in the checkpoint's facts already.
-        self.save_hyperparameters(plain_arguments(given), logger=False)
+        # `save_hyperparameters` compares each argument with `==`, which a DataFrame refuses. A saved split is in the
+        # checkpoint's facts already.
+        self.hparams.update(plain_arguments(given))
         self.config, self._seed = config, seed
         self._given_batch_size = self.hparams.get("batch_size")
         self.facts = Facts()

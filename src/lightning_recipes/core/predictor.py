@@ -134,7 +134,11 @@ class Predictor(nn.Module, ABC):
         of `outputs`.
         """
         batches = batches or self._output_batches
-        described = ascii((type(self).__name__, self.network, self.spec, header, settings)).encode()
+        # The output for a test picture shows a change in the network's code. bf16 forgives most rounding.
+        picture, _ = _decoded(self.spec, [np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)])
+        with torch.no_grad(), full_precision(self.device):
+            output = self(picture.to(self.device)).bfloat16().tolist()
+        described = ascii((type(self).__name__, self.network, self.spec, header, settings, output)).encode()
         model = zlib.crc32(_ADDRESS.sub(b"", described), checksum(self.state_dict()))
         with journal_for(target, files, header, model, job) as journal:
             pending = journal.pending().tolist()

@@ -37,7 +37,7 @@ class ReadOptions:
     """None asks for the images alone."""
     image_column: str | None = None
     label_column: str | list[str] | None = None
-    split_column: str | None = None
+    split_column: str | Literal[False] | None = None
     camera_column: str | None = None
     group_by: str | Literal[False] | None = None
     pattern: str | None = None

@@ -1,6 +1,6 @@
 """The one walk through a data set, for every task: to its inner folder, its splits and the source of its labels.
 
-To add a layout, write a function that returns `Sets`, and call it from `published` in the task's `layouts/walker.py`.
+To add a layout, write a function that returns `Sets`, and call it from `known_layout` in the task's walker.
 A kind of table file goes in `labels/tables.py`, and a kind of shard in `formats/`.
 """
 
@@ -57,7 +57,7 @@ _FOLDER_EXTRAS = re.compile(r"^ilsvrc2012_img_|[ _-]?(images|imgs|set|data)$")
 
 
 class Walker(ABC):
-    """Finds the sets under one root. A task's subclass supplies its layouts: `read_folder`, and perhaps `published`.
+    """Finds the sets under one root. A task's subclass supplies its layouts: `read_folder`, and perhaps `known_layout`.
 
     Args:
         config: The `data` keys, or `pack`'s.
@@ -86,8 +86,8 @@ class Walker(ABC):
     def read_folder(self, folder: Folder, subfolders: Sequence[str], split: str) -> SampleTable:
         """Reads a set that no table describes: the images in a folder and in these of its subfolders."""
 
-    def published(self, top: Folder) -> Sets:
-        """Returns the sets of a published data set's own layout, if this folder has one."""
+    def known_layout(self, top: Folder) -> Sets:
+        """Returns the sets of a published data set's own layout. It is not asked if `data.pattern` gives labels."""
         return {}
 
     def own_format(self, folder: Path) -> Sets:
@@ -110,7 +110,7 @@ class Walker(ABC):
         """Whether the folder that is named after this split is one. `named` are all that are named so."""
         return True
 
-    def completed(self, files: LabelFiles, top: Folder, folders: Mapping[str, Folder]) -> LabelFiles:
+    def with_own_label_files(self, files: LabelFiles, top: Folder, folders: Mapping[str, Folder]) -> LabelFiles:
         """Adds the label files, or mends the labels, that only the task knows of."""
         return files
 
@@ -144,7 +144,7 @@ class Walker(ABC):
         while len(chain[-1].folders) == 1 and not chain[-1].images and len(chain) <= _MOST_WRAPPERS:
             chain.append(Folder(chain[-1].path / chain[-1].folders[0]))
         for top in chain:
-            if self.options.kind and (sets := self.published(top)):
+            if self.options.kind and (sets := self.known_layout(top)):
                 return sets
             folders = self.split_folders(top)
             if (files := self.label_files(top, folders)) or folders:
@@ -157,7 +157,7 @@ class Walker(ABC):
                 if file := self._last_resort(outer):
                     top, files[None] = outer, file
                     break
-        complete = self.completed(files, top, folders) if self.options.kind else {}
+        complete = self.with_own_label_files(files, top, folders) if self.options.kind else {}
         for split, error in self._failures:
             # A list beside a labelled training set is reported as unused, and an unlabelled test set is left alone.
             is_needed = split in (None, "train") or (split != "test" and (split in folders or not is_labelled("train")))
@@ -184,6 +184,7 @@ class Walker(ABC):
             if (first := folders.setdefault(splits[name], named[name])) is not named[name]:
                 pattern = "{split}/**" if self.kind == "clean" else "{split}/{label}/**"
                 both = f"{top.path} has two {splits[name]} folders, {first.path.name} and {name}."
+                both += " If one holds the other's inputs, pair them with data.pair_names." * (self.kind == "clean")
                 raise RecipeError(f"{both} To read them as one set, add {as_keys(pattern=pattern)}")
         return folders
 
@@ -266,7 +267,8 @@ class Walker(ABC):
         options = self.options if is_keyed else replace(self.options, image_column=None, label_column=None)
         path, kind, problems = table if isinstance(table, Path) else table.path, options.kind, list[str]()
         required = ["path", kind] if kind and (kind != "clean" or options.label_column) else ["path"]
-        optional = ["clean"] * (kind == "clean") + ["camera"] * (self.kind == "identity") + ["split"]
+        optional = ["clean"] * (kind == "clean") + ["camera"] * (self.kind == "identity")
+        optional += ["split"] * (options.split_column is not False)
         # Such tables often hold captions or sizes beside the paths, and no labels.
         is_vague = "json" in path.suffix or (kind != "identity" and path.stem.lower() in ("metadata", "test"))
         roles = required, [role for role in optional if role not in required]
@@ -391,6 +393,11 @@ class Walker(ABC):
         starts = ["".join(f"{part}/" for part in above[cut:]) for cut in range(len(above), -1, -1)]
         start = max(starts, key=lambda s: sum(bool(pattern.fullmatch(s + names[at])) for at in spread(len(names), 200)))
         matches = [pattern.fullmatch(start + name) for name in names]
+        longest = re.compile(pattern.pattern.replace("+?)", "+)"), pattern.flags)
+        for match in filter(None, (matches[at] for at in spread(len(matches), 200))):
+            if (other := longest.fullmatch(match.string)) and other.groups() != match.groups():
+                say(f"Note     data.pattern fits {match.string} in several ways. Fields take the least: {match[1]}.")
+                break
         values = {name: np.array([match[name] if match else "" for match in matches], object) for name in self._fields}
         return np.array(list(map(bool, matches))), values
 
@@ -412,8 +419,10 @@ class Walker(ABC):
         labels, folder = {label for each in own for label in each}, table.images.folder
         keep = np.array([set(each).isdisjoint(entries) for each in own])[table.labels]
         for entry in (entry for entry in self.options.leave_out if entry not in labels):
-            keep &= ~(matches := np.fromiter(map(leaves_out([entry]), table.images.names()), bool))
-            if split == "train" and not matches.any() and not _lies_near(folder, entry):
+            # A path may start in the set's folder, in any above it, or at the top of the disk.
+            paths = table.paths() if "/" in entry.rstrip("/") else table.images.names()
+            keep &= ~(matches := np.fromiter(map(leaves_out([entry]), paths), bool))
+            if split == "train" and not (matches.any() or _lies_near(folder, entry) or Path(entry).is_file()):
                 unknown = f"data.leave_out names {entry}, which no image has."
                 self.findings.warnings.append(unknown + nearest(entry, labels))
         if not keep.any():

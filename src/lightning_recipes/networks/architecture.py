@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_recipes.base.console import say
+from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
 from lightning_recipes.base.text import read_text
 from lightning_recipes.networks.layers import layers_of, load_tensors
@@ -74,6 +74,14 @@ class Architecture(ABC):
     def spec_for_file(self) -> InputSpec | None:
         """Returns the preprocessing of weights that come from a file, where the network's name tells it."""
         return self.spec() if self.tag or self.definition else None
+
+    def warn_of_other_statistics(self, spec: InputSpec) -> None:
+        """Warns if a module is to normalise otherwise than its published weights were trained."""
+        if self.tag and (spec.mean, spec.std) != ((own := self.spec()).mean, own.std):
+            warn(
+                f"The weights were trained with mean={list(own.mean)} and std={list(own.std)}, and `spec` has others. "
+                "Leave `spec` out, and give the DataModule spec=module.spec."
+            )
 
     def class_names(self) -> ClassNames | None:
         """Returns the names that the model's own files give its outputs."""

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from inspect import signature
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from lightning_recipes.base.errors import RecipeError, first_line, nearest
 from lightning_recipes.networks.architecture import (
+    HUB_WEIGHT_FILES,
     Architecture,
     ClassNames,
     LibraryArchitecture,
@@ -60,6 +61,16 @@ def from_hub(model: ModelConfig, key: str) -> Architecture:
     except ValidationError as error:
         raise RecipeError(f"The settings of {source} are damaged: {error.errors()[0]['msg']}.") from None
     return (_HubTimm if "architecture" in definition.config else _Transformers)(model, key, definition, revision)
+
+
+def spec_of_file(init_from: str | None, architecture: Architecture) -> InputSpec | None:
+    """Returns the preprocessing of `init_from`: its own if it is a hub model's folder, or else the network's."""
+    path = Path(init_from or "")
+    folder = path.parent if path.name in HUB_WEIGHT_FILES else path
+    if init_from and (folder / "config.json").is_file():
+        with suppress(RecipeError):  # It may have been saved without its processor.
+            return _read_definition(str(folder), "main", "model").spec
+    return architecture.spec_for_file() if init_from else None
 
 
 def _read_config(source: str, revision: str, key: str) -> dict[str, Any]:

@@ -307,6 +307,7 @@ def _build(
     architecture = find_backbone(model)
     architecture.pin(model := model.model_copy())
     spec = InputSpec.model_validate(spec or default_spec(architecture))
+    architecture.warn_of_other_statistics(spec)
     built = build_embedder(model, spec, pretrained=True)
     freeze(built, model.freeze)
     return built, spec, model

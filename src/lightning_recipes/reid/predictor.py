@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_recipes.base.cache import file_stamp
-from lightning_recipes.base.console import say
+from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.outputs import Outputs, csv_header
 from lightning_recipes.base.paths import absolute
@@ -29,6 +29,7 @@ from lightning_recipes.reid.gallery.gallery import (
     IdentityGallery,
     Images,
     embed_all,
+    embeds_alike,
     gallery_images,
     identities_of,
     is_saved_gallery,
@@ -157,6 +158,8 @@ def _enrol(model: Reidentifier, files: FileList, folder: Path, job: WriteJob, ap
         known = {path: at for at, path in enumerate(earlier.paths) if path}
         if append:  # A file that comes alone, or without its folder, does not say who is in it.
             given |= {path: earlier.identities[at] for path, at in known.items() if given.get(path) == ""}
+        if append and any(earlier.identities) and not any(given.values()):
+            warn("The new images have no identity. Give a folder that holds a folder for each, or a label file.")
         if saved.edited and not job.overwrite:
             _refuse_lost_edits(saved.entries, folder, given, None if append else files.folder)
         rows = np.array([known.get(path, -1) for path in paths], np.int64)
@@ -191,7 +194,7 @@ def _reusable_entries(saved: Saved, folder: Path, model: Reidentifier, overwrite
         raise saved.error
     if append and len(sound):
         return usable_entries(Saved(sound, maker), folder, model)
-    if maker == model.model_id:
+    if maker == model.model_id and embeds_alike(sound, model) is not False:
         return sound
     if maker and "" in sound.paths and not overwrite:
         raise RecipeError(

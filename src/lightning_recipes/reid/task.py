@@ -18,6 +18,7 @@ from lightning_recipes.core.task import Task
 from lightning_recipes.data.listing import FileList
 from lightning_recipes.data.sampling import per_device_batch
 from lightning_recipes.networks.architecture import find_for_recipe
+from lightning_recipes.networks.hub import spec_of_file
 from lightning_recipes.networks.layers import is_named
 from lightning_recipes.networks.weights import Weights, load_weights
 from lightning_recipes.reid.config import ReidConfig, ReidentifierOptions
@@ -76,7 +77,7 @@ class Reid(Task[ReidConfig, ReidFacts]):
         return listed_images(path) if is_label_file(path) else None
 
     def input_spec(self, saved: InputSpec | None) -> InputSpec:
-        named = self.architecture.spec_for_file() if self.config.init_from else None
+        named = None if saved else spec_of_file(self.config.init_from, self.architecture)
         return spec_for(self.config.data, saved or default_spec(self.architecture, named))
 
     @cached_property

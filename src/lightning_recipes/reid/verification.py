@@ -209,6 +209,8 @@ class ModelId(BaseModel, frozen=True):
 
     def contrast(self, other: "ModelId") -> str:
         """Describe how this model differs from another, which is the one in use."""
+        if self == other:
+            return "these weights under other code or another config"
         if self.weights != other.weights:
             return f"another model (weights {self.weights}, where this one has {other.weights})"
         ours, theirs = self.model_dump(mode="json"), other.model_dump(mode="json")

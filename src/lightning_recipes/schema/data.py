@@ -59,8 +59,8 @@ class TableKeys(Section):
     """The column of a table, sidecar or shard that names or holds the image. By default it is recognised."""
     label_column: Text | None = None
     """The same for the label: a class, an identity or a clean image."""
-    split_column: Text | None = None
-    """The same for the split."""
+    split_column: Literal[False] | Text | None = None
+    """The same for the split. `false` ignores any such column."""
     camera_column: Text | None = None
     """The same for re-identification's camera."""
     pattern: Annotated[str, Field(min_length=1), AfterValidator(_has_known_fields)] | None = None

@@ -34,7 +34,7 @@ class ClassWalker(Walker):
     known_tags: Collection[str] = ()
     """Those of the network or of the training set. A cell that is one of them is not cut at its spaces."""
 
-    def published(self, top: Folder) -> Sets:
+    def known_layout(self, top: Folder) -> Sets:
         kaggle = top.path / "ILSVRC" / "Data" / "CLS-LOC"
         return self.from_folder(kaggle) if kaggle.is_dir() else self.own_format(top.path)
 
@@ -93,7 +93,7 @@ class ClassWalker(Walker):
         self.findings.notes += _near_twins(file, self.options.multi_label) if self.options.kind else ()
         return file
 
-    def completed(self, files: LabelFiles, top: Folder, folders: Mapping[str, Folder]) -> LabelFiles:
+    def with_own_label_files(self, files: LabelFiles, top: Folder, folders: Mapping[str, Folder]) -> LabelFiles:
         files, flat = dict(files), folders.get("val", None if files or folders else top)
         if "val" not in files and flat and flat.images and (solution := find_solution(flat.path)):
             files[None if flat is top else "val"] = read_solution(solution, self.findings.errors.append)

@@ -209,9 +209,8 @@ class TableFiller:
                 own = own or [name for name in found if name.startswith(f"{file.path.stem}/")]
                 found = own or [name for name in found if self._home(name) != "test"] or found
             if splits and split not in self.splits:
-                errors.append(
-                    f"{file.where(row)}: the split is {splits[row] or 'empty'}. Use {format_truncated(self.splits)}."
-                )
+                fix = f"Use {format_truncated(self.splits)}. To ignore the column, add data.split_column=false."
+                errors.append(f"{file.where(row)}: the split is {splits[row] or 'empty'}. {fix}")
                 continue
             split = split or (self._home(found[0]) if found else None) or "train"
             # A gallery's image without an identity is a distractor.

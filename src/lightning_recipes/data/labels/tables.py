@@ -206,8 +206,9 @@ def _text_sheet(path: Path, text: str, count_known: Callable[[list[str]], int], 
             if separator == " " and not (header or has_images):  # A longer row's last value has several words.
                 first = next((row for row in top if len(row[1]) > 1), first)
                 width = min((len(cells) for _, cells in top if len(cells) > 1), default=1)
-            # Spaces come last, since a title such as "Image labels" reads as a header with them.
-            rank = is_sure, separator != " " and width > 1, known, has_images, width
+            # A title such as "Image labels" reads as a header with spaces, so there every row must agree with it.
+            is_even = known and {len(_WORD.findall(line)) for line in text[:200_000].splitlines()[:-1][:20]} == {width}
+            rank = is_sure, bool(separator != " " or is_even) and width > 1, known, has_images, width
             start = next(line for line, cells in top if line == first[0] or is_image_name(cells[0]))
             shapes.append((rank, separator, header, header[0] + 1 if header else start))
     if not shapes or (failure and not any(rank[0] for rank, *_ in shapes)):

@@ -81,7 +81,7 @@ def _by_pattern(pattern: re.Pattern[str], found: SampleTable) -> Groups:
 def _from_other_tables(column: str, found: SampleTable, root: Path, split: str) -> Groups:
     """Seeks the column in the tables that lie with the images, and then in their sidecars."""
     images, groups, names = found.images, None, list(found.images.names())
-    folders = filter(Path.is_dir, dict.fromkeys([images.folder, root]))
+    folders = filter(Path.is_dir, dict.fromkeys([images.folder, root.parent if root.is_file() else root]))
     paths = list(dict.fromkeys(path for folder in folders for path in Folder(folder).tables_around()))
     matcher = RowMatcher(images.folder, ignore, ignore, names, prefers_copies=True)
     for table in (*paths, None):

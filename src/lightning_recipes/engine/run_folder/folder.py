@@ -63,6 +63,8 @@ def _remove_links(run: Path) -> None:
         for link in [top] if top.is_symlink() else list(filter(Path.is_symlink, top.rglob("*"))):
             say(f"Note     Removed the link from {link} to {link.readlink()}, so as not to write there.")
             link.unlink()
+    for top in filter(Path.is_file, map(run.joinpath, ("tensorboard", "lightning_logs"))):
+        raise RecipeError(f"{top} is a file, where the run keeps a folder of logs. Choose another run_dir.")
     if (folder := run / "checkpoints").is_symlink() and not (folder / "last.ckpt").is_file():
         raise RecipeError(f"{folder} is a link to {folder.readlink()}, which holds no last.ckpt. Remove the link.")
 

@@ -220,8 +220,16 @@ def embed_all(model: Embedder, images: list[Any]) -> Tensor:
 
 
 def is_saved_gallery(source: Path) -> bool:
-    """Where a folder has images beside saved embeddings, the images count, since they may be newer."""
-    return source.is_dir() and storage.is_saved(source) and not any(image_files(source))
+    """A folder's images count in place of embeddings that are only theirs, since the images may be newer."""
+    if not (source.is_dir() and storage.is_saved(source)):
+        return False
+    if not any(image_files(source)):
+        return True
+    with suppress(Damaged):
+        saved = storage.read_gallery(source)
+        has_others = not all(Path(path).is_relative_to(source) for path in saved.entries.paths)
+        return bool(saved.model) and (saved.edited or has_others)
+    return False
 
 
 def usable_entries(saved: Saved, folder: Path, model: Embedder) -> Entries:
@@ -234,8 +242,13 @@ def usable_entries(saved: Saved, folder: Path, model: Embedder) -> Entries:
             f"`predict input=DIR output={folder} append=true`."
         )
     other = maker.contrast(model.model_id) if maker and maker != model.model_id else None
-    if maker is None and (entries.vectors.width != model.features or not _could_be_own(entries, model, folder)):
+    is_alike = not other and entries.vectors.width == model.features and embeds_alike(entries, model)
+    if maker is None and is_alike is None:
+        warn(f"{folder} does not say which model made it, and its images are gone. It is taken to be this model's.")
+    elif maker is None and not is_alike:
         other = "another model"
+    elif is_alike is False and not other:
+        warn(f"The gallery in {folder} seems to be made by {model.model_id.contrast(model.model_id)}. Enrol it again.")
     if other:
         raise RecipeError(
             f"The gallery in {folder} was made by {other}, so its embeddings do not compare. Use the same model and "
@@ -247,18 +260,17 @@ def usable_entries(saved: Saved, folder: Path, model: Embedder) -> Entries:
     return entries
 
 
-def _could_be_own(entries: Entries, model: Embedder, folder: Path) -> bool:
-    """Tell whether this model gives embeddings that name no model again, for some image that is still there."""
+def embeds_alike(entries: Entries, model: Embedder) -> bool | None:
+    """Tells whether this model gives the saved embeddings again. None means that their images are gone or changed."""
     cosines = []
     for at in spread(len(entries), _TRIED_IMAGES):
-        try:
-            [vector] = model.outputs([entries.paths[at]])
-        except RecipeError:
-            continue
-        cosines.append(functional.cosine_similarity(vector[None], torch.from_numpy(entries.vectors[[at]])).item())
-    if not cosines:
-        warn(f"{folder} does not say which model made it, and its images are gone. It is taken to be this model's.")
-    return not cosines or max(cosines) > SAME_IMAGE
+        if entries.paths[at] and entries.stamps[at] in ("", file_stamp(Path(entries.paths[at]))):
+            with suppress(RecipeError):
+                [vector] = model.outputs([entries.paths[at]])
+                cosines.append(
+                    float(functional.cosine_similarity(vector[None], torch.from_numpy(entries.vectors[[at]])))
+                )
+    return max(cosines) > SAME_IMAGE if cosines else None
 
 
 def is_label_file(path: Path) -> bool:

@@ -275,7 +275,8 @@ def write_gallery(
 ) -> None:
     """Replace `earlier`, inside `editing`. The vectors may be mapped from the very file that this replaces.
 
-    The earlier gallery is kept as a backup if it is damaged, or if it loses an entry whose path fails `may_change`.
+    The earlier gallery is kept as a backup if it is damaged, or if it loses all its entries, a column that someone
+    added, or an entry whose path fails `may_change`.
     """
     sums = _row_sums(entries.vectors.blocks())
     manifest = Manifest(
@@ -286,7 +287,8 @@ def write_gallery(
         paths_crc32=_text_checksum(entries.paths),
         row_sums=base64.b64encode(sums.tobytes()).decode(),
     )
-    guarded = earlier.entries.subset([at for at, path in enumerate(earlier.entries.paths) if not may_change(path)])
+    before, keeps_some = earlier.entries, not set(earlier.entries.paths).isdisjoint(entries.paths)
+    guarded = before.subset([at for at, path in enumerate(before.paths) if not (keeps_some and may_change(path))])
     lost = set(zip(guarded.paths, guarded.identities, _row_sums(guarded.vectors.blocks()).tolist(), strict=True))
     lost.difference_update(zip(entries.paths, entries.identities, sums.tolist(), strict=True) if lost else ())
     try:
@@ -301,6 +303,8 @@ def write_gallery(
                     f"{len(lost):,} earlier image(s) are replaced or dropped. To keep a gallery's images, use "
                     f"append=true or `IdentityGallery.open`. The earlier gallery is kept in {_back_up(folder)}"
                 )
+            elif len(before) and len(csv_header(folder / TABLE)) > len(_COLUMNS):
+                warn(f"The columns that were added to {TABLE} are dropped. It is kept in {_back_up(folder)}")
     except OSError as error:
         raise RecipeError(f"Cannot write to {folder}: {error.strerror}.") from None
     _move_up(folder)

@@ -51,7 +51,7 @@ class IdentityWalker(Walker):
             raise RecipeError(f"{self.key}={root} has {has} and no {lacks}. Scoring takes both.")
         return sets
 
-    def published(self, top: Folder) -> Sets:
+    def known_layout(self, top: Folder) -> Sets:
         for names in (_MARKET, _VERI):
             if names["train"] in top.folders or names["gallery"] in top.folders:
                 present = {split: top.path / name for split, name in names.items() if name in top.folders}

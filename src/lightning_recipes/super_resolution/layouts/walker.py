@@ -14,7 +14,7 @@ import numpy as np
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, format_truncated
-from lightning_recipes.data.findings import Findings, as_keys, refuse
+from lightning_recipes.data.findings import BY_TABLE, Findings, as_keys, refuse
 from lightning_recipes.data.listing import SETS, FileList, Folder, ImageList, image_files, sets_named, subfolders
 from lightning_recipes.data.splits.reader import Splits
 from lightning_recipes.data.table import SampleTable, Sets
@@ -56,7 +56,7 @@ class PairWalker(Walker):
             self.findings.misreadings += _unpaired(table.images)
         return table
 
-    def published(self, top: Folder) -> Sets:
+    def known_layout(self, top: Folder) -> Sets:
         """Reads `data.pair_names`, or else folders such as HR. Flickr2K beside DIV2K joins its training set: DF2K."""
         named = {name.upper(): name for name in top.folders}
         if self.options.label_column or self.options.image_column:
@@ -78,7 +78,7 @@ class PairWalker(Walker):
 
     def read_folder(self, folder: Folder, subfolders: Sequence[str], split: str) -> SampleTable:
         is_whole = len(subfolders) == len(folder.folders)
-        if not (sets := self.published(folder) if is_whole else self._by_folders(folder.path, subfolders)):
+        if not (sets := self.known_layout(folder) if is_whole else self._by_folders(folder.path, subfolders)):
             return self._read(folder, subfolders, None)
         if len(sets) > 1 and split not in sets:
             raise RecipeError(f"{folder.path} is part of a data set with no {split} split. Name the folder of one set.")
@@ -116,8 +116,13 @@ class PairWalker(Walker):
         return {split or "train": partial(self._read_high, folder, name) for split, [name] in found.items()}
 
     def _read_high(self, folder: Path, name: str) -> SampleTable:
-        high = Folder(_unwrapped(folder / name))
-        return self._read(high, high.folders, _low_folder(folder, name, self.config.scale))
+        high, low = Folder(_unwrapped(folder / name)), _low_folder(folder, name, self.config.scale)
+        for other in subfolders(folder) if low is None and self.config.pair_names is None else ():
+            is_known = _HIGH_FOLDER.fullmatch(other) or _LOW_FOLDER.fullmatch(other) or sets_named(other)
+            if not (is_known or self.is_left_out(other)) and any(image_files(folder / other)):
+                fix = f"If it holds the inputs, add {as_keys(pair_names=[other, name])}"
+                self.findings.misreadings.append(f"{folder / other} is left out. {fix}")
+        return self._read(high, high.folders, low)
 
     def _read(self, folder: Folder, subfolders: Sequence[str], low: Path | None) -> SampleTable:
         """Reads a set's pairs in order of name. Without inputs, bicubic is to make them."""
@@ -209,11 +214,18 @@ def _unpaired(images: ImageList) -> Iterator[str]:
     counts = Counter(pair[:2] for pair in pairs)
     sure = [pair for pair in pairs if _LOW_WORD.fullmatch(pair[0]) and _CLEAN_WORD.fullmatch(pair[1])]
     if not (likely := sure or [pair for pair in pairs if counts[pair[:2]] >= max(2, len(names) / 4.5)]):
-        for inner in sorted({part for name in names for part in name.split("/")[:-1] if _LOW_FOLDER.fullmatch(part)}):
+        folders = sorted({part for name in names for part in name.split("/")[:-1]})
+        for inner in filter(_LOW_FOLDER.fullmatch, folders):
             raise RecipeError(
                 f"{inner} in {images.folder} seems to hold low-resolution inputs, which would be taken for clean "
                 f"images. Name a folder that holds HR and LR side by side, or add {as_keys(leave_out=[inner])}"
             )
+        for inner in filter(_CLEAN_WORD.fullmatch, folders):
+            if other := next((name for name in names if inner not in name.split("/")), None):
+                yield (
+                    f"The folder {inner} is named as clean images are, yet {images.folder / other} is taken for one "
+                    f"too. If it is one, set data.pair_names=false. {BY_TABLE.format('label')}"
+                )
         return
     # The clean image is the one with a word for that, or else with no word.
     degraded, clean, low, high = min(likely, key=lambda pair: (not _CLEAN_WORD.fullmatch(pair[1]), bool(pair[1])))
