@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from lightning_recipes import RecipeError, evaluate, export, load, predict
 from lightning_recipes.cli import main
+from lightning_recipes.core.writing import Journal
 from lightning_recipes.networks import features
 from lightning_recipes.reid import Embedding, IdentityGallery, Reidentifier
 from lightning_recipes.reid.gallery import storage
@@ -50,9 +51,9 @@ def people(tmp_path):
 
 @pytest.fixture
 def seen(monkeypatch):
-    """How many images each forward pass had."""
-    sizes, forward = [], Reidentifier.forward
-    monkeypatch.setattr(Reidentifier, "forward", lambda self, x: sizes.append(len(x)) or forward(self, x))
+    """A 1 for each image that `predict` embeds and keeps."""
+    sizes, add = [], Journal.add
+    monkeypatch.setattr(Journal, "add", lambda *arguments: sizes.append(1) or add(*arguments))
     return sizes
 
 

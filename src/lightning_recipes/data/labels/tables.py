@@ -207,7 +207,8 @@ def _text_sheet(path: Path, text: str, count_known: Callable[[list[str]], int], 
                 first = next((row for row in top if len(row[1]) > 1), first)
                 width = min((len(cells) for _, cells in top if len(cells) > 1), default=1)
             # A title such as "Image labels" reads as a header with spaces, so there every row must agree with it.
-            is_even = known and {len(_WORD.findall(line)) for line in text[:200_000].splitlines()[:-1][:20]} == {width}
+            widths = {len(_WORD.findall(line)) for line in islice(io.StringIO(text[:20_000]), 10)}
+            is_even = known and all(map(plain, first[1])) and widths == {width}
             rank = is_sure, bool(separator != " " or is_even) and width > 1, known, has_images, width
             start = next(line for line, cells in top if line == first[0] or is_image_name(cells[0]))
             shapes.append((rank, separator, header, header[0] + 1 if header else start))

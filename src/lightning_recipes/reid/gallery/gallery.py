@@ -262,15 +262,15 @@ def usable_entries(saved: Saved, folder: Path, model: Embedder) -> Entries:
 
 def embeds_alike(entries: Entries, model: Embedder) -> bool | None:
     """Tells whether this model gives the saved embeddings again. None means that their images are gone or changed."""
-    cosines = []
+    is_alike = None
     for at in spread(len(entries), _TRIED_IMAGES):
         if entries.paths[at] and entries.stamps[at] in ("", file_stamp(Path(entries.paths[at]))):
             with suppress(RecipeError):
                 [vector] = model.outputs([entries.paths[at]])
-                cosines.append(
-                    float(functional.cosine_similarity(vector[None], torch.from_numpy(entries.vectors[[at]])))
-                )
-    return max(cosines) > SAME_IMAGE if cosines else None
+                cosine = functional.cosine_similarity(vector[None], torch.from_numpy(entries.vectors[[at]]))
+                if is_alike := cosine.item() > SAME_IMAGE:
+                    break
+    return is_alike
 
 
 def is_label_file(path: Path) -> bool:
