@@ -34,6 +34,7 @@ def test_finetuning_shows_a_summary_and_the_mistakes(tmp_path):
     assert Run(next(tmp_path.glob("outputs/finetune/*"))).metrics["val/top1"] > 0.8
 
 
+@pytest.mark.slow
 def test_modules_and_the_head_train_under_a_plain_trainer(tmp_path):
     scores, top1 = shown(
         [o for o in execute("own_trainer", tmp_path) if o.output_type == "execute_result"], "text/plain"

@@ -126,6 +126,7 @@ def test_a_file_that_only_pillow_can_read_costs_no_batch(photos, monkeypatch):
 
 
 @needs_dali
+@pytest.mark.slow
 def test_ten_images_on_three_ranks_are_each_scored_once_in_each_of_three_epochs(photos):
     sizes = {photos: 3, pack(photos, "packed"): 9}  # Three images in all, and three on each rank.
     jobs = [(root, {"data__backend": "dali", "data__batch_size": size}) for root, size in sizes.items()]

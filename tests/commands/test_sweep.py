@@ -31,6 +31,7 @@ def test_running_a_sweep_again_skips_finished_jobs_and_resumes_the_others(colour
     assert "Resumed  after step 5" in Path("sweep/1/train.log").read_text()
 
 
+@pytest.mark.slow
 def test_optuna_optimises_the_monitor_in_its_direction(colours):
     tuner = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "optimizer.lr=interval(0.001,0.3)"]
     status, table = sweep(colours, *tuner, "monitor=val/loss")

@@ -192,7 +192,7 @@ MULTIPLYING = {
 }
 
 
-@pytest.mark.parametrize("form", MULTIPLYING)
+@pytest.mark.parametrize("form", ["text", *(pytest.param(form, marks=pytest.mark.slow) for form in [*MULTIPLYING][1:])])
 def test_interpolations_that_multiply_are_refused(form):
     levels = "".join(f"    k{n + 1}: {MULTIPLYING[form].replace('N', str(n))}\n" for n in range(12))
     write({"mine.yaml": f"defaults: [demo_classify]\nmodel:\n  args:\n    k0: x\n{levels}"})

@@ -87,7 +87,7 @@ def model_commands(root, file=None, overrides=None, kind="classification", **mod
 
 
 def trainings(root, recipe, *starts):
-    quick = QUICK | {"data.root": root, "report": False} | {"demo_sr": {"data.patch_size": 8}}.get(recipe, {})
+    quick = QUICK | {"data.root": root, "report": False}
     return [partial(recipes.train, recipe, quick | keys) for keys in starts]
 
 
@@ -114,8 +114,9 @@ def a_checkpoint(root, kind):
     file, task = run.dir / "checkpoints/last.ckpt", run.result.task
     (run.dir / "checkpoints/best.ckpt").unlink()
     case = next(case for case in CASES if case.name == task)
+    again = recipes.load_recipe(run.dir / "config.yaml", {"run_dir": None})
     commands = [*model_commands(root, file, kind=kind), partial(case.kind.load_from_checkpoint, file), resuming(run)]
-    commands += [partial(recipes.report, run), *trainings(root, case.recipe, {"init_from": file})]
+    commands += [partial(recipes.report, run), *trainings(root, again, {"init_from": file})]
     if task == "classification":
         commands += trainings(root, "demo_classify", {"teacher.checkpoint": file})
         commands += trainings(root, "imagenet_qat", {"init_from": file})

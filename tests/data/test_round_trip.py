@@ -196,6 +196,8 @@ def recordio(table):
 
 def folders(table):
     wrapper = table.random.choice(["", "archive/"])
+    if table.task == "tags":  # In a folder's name, a comma parts tags.
+        table.rows = [row._replace(label=tuple(tag.replace(",", "-") for tag in row.label)) for row in table.rows]
     for row in table.rows:
         labels = row.label if table.task == "tags" else [row.label]
         write(table.root, {f"{wrapper}{row.split}/{label}/{row.group}/{row.image}.png": row.image for label in labels})

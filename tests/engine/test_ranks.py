@@ -26,6 +26,7 @@ def test_several_ranks_train_and_score_as_one_does(count, colours, tmp_path):
     assert_identical(weights(results["resumed"]), weights(results["unbroken"]))
 
 
+@pytest.mark.slow
 def test_one_ranks_bad_image_is_the_jobs_one_error(tmp_path, capfd):
     write_classes(tmp_path / "train", {"a": 6, "b": 6})
     (tmp_path / "train/b/003.png").write_bytes(b"not a picture")

@@ -130,6 +130,7 @@ def test_a_damaged_shard_sends_a_resume_to_the_checkpoint_before(lost, tmp_path,
     assert_identical(tensors(run, "last"), tensors(train("demo_reid", keys), "last"))
 
 
+@pytest.mark.slow
 def test_two_ranks_fall_back_to_the_same_checkpoint(tmp_path):
     unbroken, *resumed = on_ranks(2, resume_past_damaged_files, reid.write_market(tmp_path / "data"))
     for run in resumed:

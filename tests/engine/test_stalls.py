@@ -33,6 +33,7 @@ def exit_status(process):
     return process.exitcode
 
 
+@pytest.mark.slow
 def test_a_failure_ends_a_rank_that_cannot_notice_it(colours):
     with Job(*line(colours, callback("FailsBesideADeafRank")), ranks=2, prepare=impatient) as job:
         assert job.wait(60) == [1, 1]

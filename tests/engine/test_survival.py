@@ -120,7 +120,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint(colours):
     assert_identical(weights(resumed), weights(train("demo_classify", settings)))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_short_soak(ranks, colours, tmp_path):
     """One rank classifies, and two train a sharded head."""
     sharded = reid.tiny(reid.write_market(tmp_path / "data"), trainer__max_epochs=6)

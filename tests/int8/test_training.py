@@ -166,6 +166,7 @@ def test_the_demo_resumes_in_its_float_phase_and_picks_its_best_after_it(colours
     assert weights(run)["network.stem.0.master"].unique().numel() == 9  # As it was built: nothing was clamped.
 
 
+@pytest.mark.slow
 def test_two_ranks_stay_identical_and_find_the_ranges_that_one_does(float_run, colours):
     plain = train_tiny(colours)
     alone = train_from(plain, "qat", quant__range_momentum=0.5, optimizer__lr=0)

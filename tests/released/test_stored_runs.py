@@ -32,7 +32,7 @@ def test_a_stored_run_scores_reports_and_resumes(name, monkeypatch):
     assert ("Most confident mistakes" if "val/top1" in scores else "Training samples") in report(run).read_text()
     # The demo's files are written anew here, and another PNG encoder may give them other bytes.
     saved = checkpoint(run)["lightning_recipes"]["facts"]["fingerprint"]
-    monkeypatch.setattr("lightning_recipes.data.splits.holdout.SavedSplit.fingerprint", lambda *arguments: saved)
+    monkeypatch.setattr("lightning_recipes.data.splits.saved.SavedSplit.fingerprint", lambda *arguments: saved)
     length = {"trainer.max_epochs": 3} if name == "run_v1" else {"trainer.max_steps": 6}
     assert train(resume=run, overrides=length).result.step == (66 if name == "run_v1" else 6)
 

@@ -82,6 +82,7 @@ def test_a_users_network_keeps_its_statistics_while_the_tail_trains(photos):
     assert_identical(body(weights(train_tiny(photos, "own", **warm_start(origin.dir, 4)))), body(weights(origin)))
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one(photos, rcan_run, capfd):
     alone = train_tiny(photos, "rcan", **warm_start(rcan_run.dir, 2))
     results = on_ranks(2, on_two_ranks, photos, rcan_run.dir)

@@ -49,7 +49,7 @@ class Case:
         return [(image, position % 3) for position, image in enumerate(images)]
 
     def loader(self, count=12, batch_size=4):
-        return DataLoader(self.pairs(count), batch_size)
+        return DataLoader(self.pairs(count), batch_size=batch_size)
 
     def train(self, root, **more):
         """A run of two epochs of four steps. Write `a__b` for `a.b`."""

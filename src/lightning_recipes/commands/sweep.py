@@ -70,6 +70,8 @@ def sweep(values: dict[str, Any]) -> bool:
                 composer.app().multirun(composer.config_name, work, [*composer.settings, *more, *arguments])
         except _Stop as stop:
             raise Interrupted(f"{stop}\nTo continue the whole sweep, run it again with run_dir={folder}") from None
+        except FileExistsError as error:
+            raise RecipeError(f"{error.filename} lies where a job's folder goes. Choose another run_dir.") from None
         finally:
             jobs = close_sweep(folder, outputs, start, config.report)
     return all(job.status == "finished" for job in jobs)

@@ -135,7 +135,7 @@ class Predictor(nn.Module, ABC):
         """
         batches = batches or self._output_batches
         # The output for a test picture shows a change in the network's code. bf16 forgives most rounding.
-        picture, _ = _decoded(self.spec, [np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)])
+        picture = torch.rand(self.spec.example().shape, generator=torch.Generator().manual_seed(0)).mul(255).byte()
         with torch.no_grad(), full_precision(self.device):
             output = self(picture.to(self.device)).bfloat16().tolist()
         described = ascii((type(self).__name__, self.network, self.spec, header, settings, output)).encode()
