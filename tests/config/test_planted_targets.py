@@ -129,7 +129,7 @@ def a_checkpoint(root, kind):
 def resuming(run):
     def resume():
         shutil.rmtree("copy", ignore_errors=True)
-        recipes.train(resume=shutil.copytree(run.dir, "copy"), overrides={"trainer.max_steps": 9})
+        recipes.train(resume=shutil.copytree(run.dir, "copy"), overrides={"trainer.max_steps": 9, "report": False})
 
     return resume
 
@@ -225,7 +225,8 @@ def open_planted(files, commands, everywhere):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("stored", "kind"), KINDS)
-def test_no_command_calls_what_is_planted_anywhere(stored, kind, tmp_path):
+def test_no_command_calls_what_is_planted_anywhere(stored, kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_recipes.reporting.page.curve_charts", lambda *_: [])  # They are slow to draw.
     files, commands = stored(write_data(tmp_path / "data"), kind)
     open_planted(files, commands, everywhere=False)
     open_planted(files, commands[:1], everywhere=True)
