@@ -119,11 +119,18 @@ def a_checkpoint(root, kind):
     commands += [partial(recipes.report, run), *trainings(root, again, {"init_from": file})]
     if task == "classification":
         commands += trainings(root, "demo_classify", {"teacher.checkpoint": file})
-        commands += trainings(root, "imagenet_qat", {"init_from": file})
-        commands += [partial(recipes.protect, file, output="out.int8", overwrite=True)]
-        commands += [partial(recipes.faults, file, {"rates": [1e-3], "repeats": 1}, output="faults", overwrite=True)]
         commands += [partial(recipes.audit, None, {"data.root": root}, checkpoint=file, output="audit", overwrite=True)]
+        int8 = trainings(root, "imagenet_qat", {"init_from": file})
+        int8 += [partial(recipes.protect, file, output="out.int8", overwrite=True)]
+        int8 += [partial(recipes.faults, file, {"rates": [1e-3], "repeats": 1}, output="faults", overwrite=True)]
+        commands += int8 if kind == task else [partial(refused_once_built, command) for command in int8]
     return [in_checkpoint(file)], commands
+
+
+def refused_once_built(command):
+    """The hub models here are vision transformers, which int8 builds before it turns them down."""
+    with pytest.raises(recipes.RecipeError, match="Int8 needs"):
+        command()
 
 
 def resuming(run):
