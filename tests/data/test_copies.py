@@ -61,6 +61,15 @@ def test_one_shape_in_another_colour_is_no_copy():
     assert not len(copies.find_copies(np.stack([*map(copies.signature, tinted)])).first)
 
 
+@pytest.mark.parametrize(("reshaped", "recoloured"), [(True, False), (False, True), (True, True)])
+def test_a_copy_may_differ_a_little_in_shape_or_in_colour_but_not_in_both(reshaped, recoloured):
+    """Two shirts that were laid on one sheet differ in both."""
+    one, another = (np.asarray(photo(number).convert("L"), float)[..., None] * [0.7, 0.7, 0.7] for number in (0, 1))
+    changed = one + 0.29 * reshaped * (another - another.mean()) + recoloured * np.array([40, 20, 0])
+    pair = [Image.fromarray(each.clip(0, 255).astype(np.uint8)) for each in (one, changed)]
+    assert len(copies.find_copies(np.stack([*map(copies.signature, pair)])).first) == (not (reshaped and recoloured))
+
+
 def test_thousands_of_copies_of_one_picture_are_joined_by_few_pairs():
     found = copies.find_copies(np.tile(copies.signature(photo(0)), (3000, 1)))
     assert len(found.first) < 10 * 3000

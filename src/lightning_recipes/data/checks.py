@@ -235,7 +235,7 @@ def _tables_around(found: SampleTable, root: Path, findings: Findings) -> list[P
     with suppress(RecipeError):
         sampled = map(images.name, spread(len(images), _MOST_SIDECARS))
         sidecars = None if found.source else sidecar_sheet(images.folder, sampled)
-    shared = Path(os.path.commonpath([*map(images.path, spread(len(images), 2))] or [root]))
+    shared = Path(os.path.commonpath([*map(images.path, spread(len(images), 2))] or [str(root)]))
     inner = [place for place in (*reversed(shared.parents), shared) if root in place.parents]
     for place in (root, *inner, root.parent):
         with suppress(RecipeError, OSError):  # The folder above need not be ours to read.

@@ -24,6 +24,8 @@ _LEAST_CONTRAST = 1.0
 """The least contrast, in grey levels. A flatter picture has no pattern to know it by."""
 _MOST_TINT, _MOST_GAIN = 24, 3
 """The grey levels by which a quarter's mean colour may differ between copies, once contrast is evened by up to 3×."""
+_TINT_COST = 0.001
+"""The correlation that each such level costs, so that a pair cannot use up the allowances of shape and colour both."""
 _TONE_LOSS = 0.12
 """The correlation that another tone curve may cost before it is undone."""
 _SORTS, _NEIGHBOURS, _SKETCH_WORDS = 24, 8, 4
@@ -145,6 +147,7 @@ def _toned_correlation(one: np.ndarray, other: np.ndarray) -> np.ndarray:
         pattern /= np.linalg.norm(pattern, axis=1, keepdims=True)
         ours, theirs = (each[:, _PATTERN:] - each[:, _PATTERN:].mean(1, keepdims=True) for each in (source, target))
         gain = ((ours * theirs).sum(1) / ((ours**2).sum(1) + 1e-6)).clip(1 / _MOST_GAIN, _MOST_GAIN)
-        same_colours = np.abs(gain[:, None] * ours - theirs).max(1) <= _MOST_TINT
-        best = np.maximum(best, _correlation(pattern, target[:, :_PATTERN]) * same_colours)
+        tint = np.abs(gain[:, None] * ours - theirs).max(1)
+        similarity = _correlation(pattern, target[:, :_PATTERN]) - _TINT_COST * tint
+        best = np.maximum(best, similarity * (tint <= _MOST_TINT))
     return best
