@@ -121,7 +121,7 @@ def main() -> None:
         rows.append([kind, *growth, f"{large[3]:.0f}"])
         print(rows[-1], flush=True)
     print_table(["", "Seconds", "Peak MB", "Index MB", "MB a worker copies"], rows)
-    import indexing  # The ranks import the function by name, which they cannot do from `__main__`.
+    from benchmarks.data import indexing  # The ranks import the function by name, and cannot from `__main__`.
 
     with tempfile.TemporaryDirectory() as run:
         two = Hardware("cpu", (0, 1), 1, "32-true")

@@ -1,9 +1,10 @@
-"""What two tricks for CPUs gain: keeping freed memory, and multiplying a head's blocks with NumPy's OpenBLAS."""
+"""What two tricks for CPUs gain: keeping freed memory, and multiplying blocks of rows with NumPy's OpenBLAS."""
 
 import argparse
 import multiprocessing
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
@@ -15,6 +16,7 @@ import torchvision
 from benchmarks.common import print_table
 from benchmarks.reid import sharded_head
 from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.networks import features
 from lightning_recipes.reid.head import blocks
 
 ROUNDS, STEPS = 3, 4
@@ -38,6 +40,13 @@ def head_step(with_trick: bool) -> float:
         return sharded_head.measure(sharded_head.ours, 300_000, 1, STEPS, bf16=False)[0]
 
 
+def search(with_trick: bool) -> float:
+    keep_freed_memory()
+    queries, rows = (torch.nn.functional.normalize(torch.randn(count, 256)) for count in (1000, 1_000_000))
+    with nullcontext() if with_trick else patch.object(features, "product", torch.matmul):
+        return min(timeit.repeat(lambda: features.nearest_rows(queries, rows, 5), number=1, repeat=STEPS))
+
+
 def in_new_process(step: Callable[[bool], float], with_trick: bool) -> float:
     """The allocator's setting cannot be taken back."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
@@ -50,6 +59,7 @@ def main() -> None:
     for name, step in (
         ("Keeping freed memory, in a ResNet-50 step", resnet_step),
         ("OpenBLAS, in a head's", head_step),
+        ("OpenBLAS, in a gallery's search", search),
     ):
         rounds = [[in_new_process(step, with_trick) for with_trick in (True, False)] for _ in range(ROUNDS)]
         ours, plain = map(statistics.median, zip(*rounds, strict=True))

@@ -316,8 +316,12 @@ class FileList(ImageList, Sequence[Path]):
 
     def name(self, index: int) -> str:
         """The path relative to the folder."""
-        index = range(len(self))[index]
-        return os.fsdecode(self._text[self._ends[index - 1] + 1 if index else 0 : self._ends[index]])
+        return os.fsdecode(self._entry(index)[:-1])
+
+    def _entry(self, index: int) -> bytes:
+        """A name with its zero byte."""
+        end = self._ends.item(index)
+        return self._text[self._text.rfind(0, 0, end) + 1 : end + 1]
 
     def source(self, index: int) -> Path:
         return self.folder / self.name(index)
@@ -330,7 +334,9 @@ class FileList(ImageList, Sequence[Path]):
         return self._text.startswith((b"../", b"/")) or b"\0../" in self._text or b"\0/" in self._text
 
     def subset(self, indices: Iterable[int]) -> "FileList":
-        return FileList(self.folder, map(self.name, indices))
+        text = io.BytesIO()
+        text.writelines(map(self._entry, indices))
+        return FileList(self.folder, text.getvalue())
 
     def joined_names(self) -> bytes:
         return self._text
