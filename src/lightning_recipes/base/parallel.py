@@ -8,33 +8,20 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import TypeVar
 
 import torch
-from threadpoolctl import ThreadpoolController
-from torch import Tensor
 
 T = TypeVar("T")
 
 _FEWEST_BLOCKS = 4
 """Each core gets at least so many. With fewer, one block more or less leaves too many cores idle."""
-_MOST_THREADS = 64
-"""NumPy's OpenBLAS has buffers for so many threads."""
-
-_thread = threading.local()
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """Returns `left @ right`. A block's thread uses NumPy's OpenBLAS, which on AMD is a third faster than MKL."""
-    if getattr(_thread, "has_openblas", False) and left.dtype == torch.float32:
-        return torch.from_numpy(left.numpy(force=True) @ right.numpy(force=True))
-    return left @ right
 
 
 def blocks_in_parallel(work: Callable[[range], T], starts: range, device: torch.device) -> list[T]:
     """Runs `work` on consecutive parts of `starts`, without gradients. The parts do not depend on timing."""
-    cores = min(torch.get_num_threads(), _MOST_THREADS)
+    cores = torch.get_num_threads()
     # Only OpenMP keeps a thread count for each thread.
     if (
         device.type != "cpu"
@@ -49,27 +36,20 @@ def blocks_in_parallel(work: Callable[[range], T], starts: range, device: torch.
         with torch.inference_mode(inference), torch.no_grad():
             return work(part)
 
-    with _openblas().limit(limits=1):
-        jobs = [pool.submit(run, part) for part in parts]
-        wait(jobs)  # Also after a failure, so that nothing goes on writing to the caller's tensors.
+    jobs = [pool.submit(run, part) for part in parts]
+    wait(jobs)  # Also after a failure, so that nothing goes on writing to the caller's tensors.
     return [job.result() for job in jobs]
-
-
-@cache
-def _openblas() -> ThreadpoolController:
-    return ThreadpoolController().select(internal_api="openblas")
 
 
 @lru_cache(maxsize=1)
 def _pool(cores: int, process: int) -> ThreadPoolExecutor:
     """Returns threads in which torch uses one core each. A forked process needs its own."""
     pool, together = ThreadPoolExecutor(cores, "blocks"), threading.Barrier(cores)
-    threads, has_openblas = torch.get_num_threads(), bool(_openblas().lib_controllers)
+    threads = torch.get_num_threads()
 
     def use_one_core(_: int) -> None:
         torch.get_num_threads()  # A thread's first call takes over the process's count, so that must come first.
         torch.set_num_threads(1)
-        _thread.has_openblas = has_openblas
         together.wait()
 
     list(pool.map(use_one_core, range(cores)))

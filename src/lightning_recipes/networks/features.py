@@ -14,7 +14,7 @@ from torch.nn import functional
 from lightning_recipes.base.cache import ANNOUNCED_BYTES
 from lightning_recipes.base.console import format_size, progress, say, warn
 from lightning_recipes.base.errors import RecipeError, first_line
-from lightning_recipes.base.parallel import blocks_in_parallel, product
+from lightning_recipes.base.parallel import blocks_in_parallel
 from lightning_recipes.base.paths import cache_folder
 from lightning_recipes.networks.probing import evaluating
 from lightning_recipes.schema.spec import InputSpec
@@ -223,7 +223,7 @@ def nearest_rows(queries: Tensor, rows: Rows, count: int) -> tuple[Tensor, Tenso
         for start in starts:
             block = torch.as_tensor(rows[start : start + _BLOCK])
             for some, held, places in parts:
-                better, cosines, columns = _candidates(product(some, block.T), held[:, -1:], count)
+                better, cosines, columns = _candidates(some @ block.T, held[:, -1:], count)
                 both = torch.cat([held[better], cosines], 1), torch.cat([places[better], columns + start], 1)
                 held[better], places[better] = _best(*both, count)
         return best, positions

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lightning_recipes.base.parallel import blocks_in_parallel, product
+from lightning_recipes.base.parallel import blocks_in_parallel
 from lightning_recipes.base.precision import is_mixed, without_autocast
 
 _SMALLEST_NORM = 1e-12
@@ -109,7 +109,7 @@ class _Block:
 
     def logits(self, features: Tensor) -> Tensor:
         """Returns the logits of D×N features, in whose precision the product is taken."""
-        return product(self.vectors.to(features.dtype), features).to(self.vectors.dtype)
+        return (self.vectors.to(features.dtype) @ features).to(self.vectors.dtype)
 
     def hide_targets(self, logits: Tensor) -> Tensor:
         """Sets the logits of the samples' own classes to −inf, and returns what they were."""
@@ -178,9 +178,9 @@ class _Statistics(torch.autograd.Function):
                     by_logits += by_total
                 by_logits.scatter_add_(0, block.places, by_target.where(block.has_target, 0))
                 by_logits = by_logits.to(features.dtype)
-                by_features += product(by_logits.T, block.vectors.to(features.dtype))
+                by_features += by_logits.T @ block.vectors.to(features.dtype)
                 if by_weight:
-                    by_weight.add(block, product(by_logits, features).to(weight.dtype))
+                    by_weight.add(block, (by_logits @ features).to(weight.dtype))
             return by_features
 
         with without_autocast(features.device):
