@@ -217,12 +217,12 @@ class ImageList(ABC):
 
     def joined_names(self) -> bytes:
         """All the names, each followed by a zero byte."""
-        return _joined(self.names())
+        return _joined(map(os.fsencode, self.names()))
 
 
-def _joined(names: Iterable[str]) -> bytes:
+def _joined(names: Iterable[bytes]) -> bytes:
     text = io.BytesIO()
-    text.writelines(os.fsencode(name) + b"\0" for name in names)
+    text.writelines(name + b"\0" for name in names)
     return text.getvalue()
 
 
@@ -301,7 +301,7 @@ class FileList(ImageList, Sequence[Path]):
 
     def __init__(self, folder: Path, names: Iterable[str] | bytes) -> None:
         """Takes the names, or what `joined_names` gives."""
-        self.folder, self._text = folder, names if isinstance(names, bytes) else _joined(names)
+        self.folder, self._text = folder, names if isinstance(names, bytes) else _joined(map(os.fsencode, names))
         self._ends = np.flatnonzero(np.frombuffer(self._text, np.uint8) == 0)
 
     @staticmethod
@@ -316,12 +316,11 @@ class FileList(ImageList, Sequence[Path]):
 
     def name(self, index: int) -> str:
         """The path relative to the folder."""
-        return os.fsdecode(self._entry(index)[:-1])
+        return os.fsdecode(self._encoded(index))
 
-    def _entry(self, index: int) -> bytes:
-        """A name with its zero byte."""
+    def _encoded(self, index: int) -> bytes:
         end = self._ends.item(index)
-        return self._text[self._text.rfind(0, 0, end) + 1 : end + 1]
+        return self._text[self._text.rfind(0, 0, end) + 1 : end]
 
     def source(self, index: int) -> Path:
         return self.folder / self.name(index)
@@ -334,9 +333,7 @@ class FileList(ImageList, Sequence[Path]):
         return self._text.startswith((b"../", b"/")) or b"\0../" in self._text or b"\0/" in self._text
 
     def subset(self, indices: Iterable[int]) -> "FileList":
-        text = io.BytesIO()
-        text.writelines(map(self._entry, indices))
-        return FileList(self.folder, text.getvalue())
+        return FileList(self.folder, _joined(map(self._encoded, indices)))
 
     def joined_names(self) -> bytes:
         return self._text
