@@ -16,14 +16,8 @@ from lightning_recipes.base.outputs import csv_header, is_unedited
 from lightning_recipes.base.text import read_text
 from lightning_recipes.data.findings import BY_TABLE, OR_NO_GROUPS, Findings, as_keys
 from lightning_recipes.data.labels.rows import FileFinder
-from lightning_recipes.data.labels.tables import (
-    Sheet,
-    is_group_title,
-    label_keys,
-    open_table,
-    sidecar_sheet,
-    titles_for,
-)
+from lightning_recipes.data.labels.sheets import Sheet, sidecar_sheet
+from lightning_recipes.data.labels.tables import is_group_title, label_keys, open_table, titles_for
 from lightning_recipes.data.listing import (
     SETS,
     FileList,

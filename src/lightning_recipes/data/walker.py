@@ -1,7 +1,7 @@
 """The one walk through a data set, for every task: to its inner folder, its splits and the source of its labels.
 
 To add a layout, write a function that returns `Sets`, and call it from `known_layout` in the task's walker.
-A kind of table file goes in `labels/tables.py`, and a kind of shard in `formats/`.
+A kind of table file goes in `labels/sheets.py`, and a kind of shard in `formats/`.
 """
 
 import re
@@ -23,18 +23,8 @@ from lightning_recipes.data.findings import Findings, as_keys
 from lightning_recipes.data.formats.datasets import Datasets
 from lightning_recipes.data.formats.finding import find_stored, stored_behind, within_shard
 from lightning_recipes.data.labels.rows import LabelFiles, RowMatcher, TableFiller
-from lightning_recipes.data.labels.tables import (
-    LabelFile,
-    NoColumn,
-    Sheet,
-    column_sheet,
-    frame_sheet,
-    is_frame,
-    key_of,
-    read_table,
-    sidecar_sheet,
-    titles_for,
-)
+from lightning_recipes.data.labels.sheets import NoColumn, Sheet, column_sheet, frame_sheet, is_frame, sidecar_sheet
+from lightning_recipes.data.labels.tables import LabelFile, key_of, read_table, titles_for
 from lightning_recipes.data.listing import (
     SETS,
     SIDE_FOLDER,

@@ -17,7 +17,8 @@ from lightning_recipes.base.errors import RecipeError, first_line, format_trunca
 from lightning_recipes.base.pickles import read_pickle
 from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.data.findings import Report
-from lightning_recipes.data.labels.tables import LabelFile, Sheet, read_table
+from lightning_recipes.data.labels.sheets import Sheet
+from lightning_recipes.data.labels.tables import LabelFile, read_table
 from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.table import SampleTable, Sets
 

@@ -18,7 +18,8 @@ from lightning_recipes.classification.layouts.published import (
 )
 from lightning_recipes.data.findings import Findings, as_keys
 from lightning_recipes.data.labels.rows import LabelFiles
-from lightning_recipes.data.labels.tables import LabelFile, Sheet
+from lightning_recipes.data.labels.sheets import Sheet
+from lightning_recipes.data.labels.tables import LabelFile
 from lightning_recipes.data.listing import FileList, Folder, image_files, split_of_table, subfolders
 from lightning_recipes.data.scanning import content_hashes
 from lightning_recipes.data.splits.reader import Splits

@@ -20,7 +20,8 @@ from lightning_recipes.data.formats.index import Columns, IndexWriter, as_label,
 from lightning_recipes.data.formats.parquet import class_names_of, image_column, label_column
 from lightning_recipes.data.formats.shards import labelled_set
 from lightning_recipes.data.images import as_array, stored_values
-from lightning_recipes.data.labels.tables import find_column, is_frame
+from lightning_recipes.data.labels.sheets import is_frame
+from lightning_recipes.data.labels.tables import find_column
 from lightning_recipes.data.listing import SETS, ImageList, spread
 from lightning_recipes.data.table import ReadOptions, SampleTable, Sets
 

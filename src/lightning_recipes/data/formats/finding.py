@@ -24,7 +24,8 @@ from lightning_recipes.data.formats.parquet import Arrow, Parquet
 from lightning_recipes.data.formats.recordio import RecordIO
 from lightning_recipes.data.formats.shards import Shards, read_info, read_shards
 from lightning_recipes.data.formats.tar import WebDataset
-from lightning_recipes.data.labels.tables import LabelFile, NoColumn, find_column
+from lightning_recipes.data.labels.sheets import NoColumn
+from lightning_recipes.data.labels.tables import LabelFile, find_column
 from lightning_recipes.data.listing import IMAGE_SUFFIXES, SETS, ImageList, Joined, StoredFiles, is_shown, sets_named
 from lightning_recipes.data.table import ReadOptions, SampleTable, Sets
 

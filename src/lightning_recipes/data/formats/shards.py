@@ -28,7 +28,7 @@ from lightning_recipes.data.formats.index import (
     is_label,
     peek,
 )
-from lightning_recipes.data.labels.tables import NoColumn
+from lightning_recipes.data.labels.sheets import NoColumn
 from lightning_recipes.data.listing import FileList, ImageList, Joined
 from lightning_recipes.data.table import ReadOptions, SampleTable, as_cell
 

@@ -15,7 +15,8 @@ from lightning_recipes.base.workers import in_threads
 from lightning_recipes.data.findings import BY_TABLE, OR_NO_GROUPS, Findings, as_keys, ignore
 from lightning_recipes.data.formats.finding import format_of, within_shard
 from lightning_recipes.data.labels.rows import RowMatcher
-from lightning_recipes.data.labels.tables import LabelFile, is_group_title, read_table, sidecar_sheet
+from lightning_recipes.data.labels.sheets import sidecar_sheet
+from lightning_recipes.data.labels.tables import LabelFile, is_group_title, read_table
 from lightning_recipes.data.listing import FileList, Folder, ImageList, split_named, spread
 from lightning_recipes.data.scanning import digest
 from lightning_recipes.data.splits.copies import NEAR_COPY, SIGNATURE_SIZE, find_copies, quick_signature
