@@ -1,10 +1,14 @@
-"""What the benchmark scripts share: their one argument, and the table that they print."""
+"""What the benchmark scripts share: their one argument, ways to measure, and the table that they print."""
 
 import argparse
+import multiprocessing
 import os
 import platform
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -35,6 +39,12 @@ def print_table(header: list[str], rows: list[list[object]]) -> None:
     print(f"\n{machine()}\n")
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def in_new_process(work: Callable[..., Any], *arguments: Any, start: str = "fork") -> Any:
+    """A peak of memory or an allocator's setting cannot be taken back, so a measurement gets its own process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start)) as pool:
+        return pool.submit(work, *arguments).result()
 
 
 def resident(field: str, reset_peak: bool = False) -> int:

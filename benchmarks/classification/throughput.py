@@ -5,21 +5,20 @@ Each contender runs in a fresh process, reads the same JPEG files, and is timed 
 
 import csv
 import itertools
-import multiprocessing
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 import torchvision
 from torchvision.transforms import v2
 
-from benchmarks.common import parser, print_table
+from benchmarks.common import in_new_process, parser, print_table
 from lightning_recipes import train
 from lightning_recipes.base.memory import keep_freed_memory
 from lightning_recipes.base.precision import fastest_precision
@@ -85,11 +84,6 @@ def loop(setting: Setting, tuned: bool) -> list[float]:
     return rates[1:]
 
 
-def in_fresh_process(setting: Setting, tuned: bool) -> list[float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(loop, setting, tuned).result()
-
-
 def logged_rates(run: Path, warm_up: int) -> list[float]:
     with (run / "metrics.csv").open() as file:
         return [float(row["train/images_per_second"]) for row in csv.DictReader(file) if int(row["step"]) > warm_up]
@@ -116,10 +110,10 @@ def recipe(setting: Setting, *overrides: str, fresh: bool = True) -> list[float]
 def compare(setting: Setting, rounds: int, fresh: bool = True) -> dict[str, list[float]]:
     """Rounds alternate between the contenders, so that a drift of the machine's speed falls on all of them."""
     rates: dict[str, list[float]] = {"Plain fp32 loop": [], "Hand-tuned loop": [], "imagenet_resnet": []}
-    timed = in_fresh_process if fresh else loop
+    timed = partial(in_new_process, loop, start="spawn") if fresh else loop
     for _ in range(rounds):
-        rates["Plain fp32 loop"] += timed(setting, tuned=False)
-        rates["Hand-tuned loop"] += timed(setting, tuned=True)
+        rates["Plain fp32 loop"] += timed(setting, False)
+        rates["Hand-tuned loop"] += timed(setting, True)
         rates["imagenet_resnet"] += recipe(setting, fresh=fresh)
     return rates
 

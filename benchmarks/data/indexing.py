@@ -4,7 +4,6 @@ The files are hard links in 1,000 class folders. They are made under FOLDER on t
 """
 
 import argparse
-import multiprocessing
 import os
 import pickle
 import shutil
@@ -12,14 +11,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
-from benchmarks.common import print_table, resident
+from benchmarks.common import in_new_process, print_table, resident
 from lightning_recipes import train
 from lightning_recipes.base import ranks
 from lightning_recipes.classification.data import ClassificationDataModule
@@ -57,11 +55,6 @@ def unshared() -> int:
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("Private_Dirty"))
 
 
-def forked(work: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(work, *arguments).result()
-
-
 INDEXES: dict[str, Callable[[Path], Any]] = {
     "Class folders": lambda root: ClassificationDataModule(root),
     "Class folders, validation set cut from them": lambda root: ClassificationDataModule(root / "train"),
@@ -77,7 +70,7 @@ def measure(kind: str, root: Path) -> tuple[float, float, float, float]:
     before, start = resident("VmRSS", reset_peak=True), time.perf_counter()
     _index = INDEXES[kind](root)
     seconds, peak = time.perf_counter() - start, (resident("VmHWM") - before) / 1e6
-    return seconds, peak, len(pickle.dumps(_index)) / 1e6, forked(visit)
+    return seconds, peak, len(pickle.dumps(_index)) / 1e6, in_new_process(visit)
 
 
 def visit() -> float:
@@ -116,7 +109,7 @@ def main() -> None:
         return
     rows: list[list[object]] = []
     for kind in INDEXES:
-        small, large = (forked(measure, kind, root) for root in roots.values())
+        small, large = (in_new_process(measure, kind, root) for root in roots.values())
         growth = [f"{a:.{d}f} → {b:.{d}f} ({b / a:.1f}×)" for a, b, d in zip(small, large, (2, 0, 1), strict=False)]
         rows.append([kind, *growth, f"{large[3]:.0f}"])
         print(rows[-1], flush=True)

@@ -19,8 +19,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from benchmarks.common import print_table, resident
-from benchmarks.data.indexing import CLASSES, forked
+from benchmarks.common import in_new_process, print_table, resident
+from benchmarks.data.indexing import CLASSES
 from benchmarks.data.shard_writers import WRITERS, Sample
 from lightning_recipes.classification.data import ClassificationDataModule
 
@@ -65,11 +65,11 @@ def main() -> None:
             for count in (given.samples, 10 * given.samples):
                 root = (given.keep or Path(scratch)).absolute() / f"{kind}-{count}"
                 if not (root / f"val.{kind}").exists():
-                    forked(make, root, kind, count)
+                    in_new_process(make, root, kind, count)
                 if given.make_only:
                     continue
-                first, peak, size = forked(start, root)
-                second = statistics.median(forked(start, root)[0] for _ in range(3))
+                first, peak, size = in_new_process(start, root)
+                second = statistics.median(in_new_process(start, root)[0] for _ in range(3))
                 shutil.rmtree(cache)
                 times = [f"{first:.2f}", f"{first / count * 1e6:.1f}", f"{second:.2f}", f"{second / first:.3f}"]
                 rows.append([f".{kind}", f"{count:,}", *times, f"{peak:.0f}", f"{size:.0f}"])

@@ -5,12 +5,10 @@ Each case runs in a fresh process, whose growth is measured at its peak.
 
 import argparse
 import io
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 from PIL import Image
 
-from benchmarks.common import print_table, resident
+from benchmarks.common import in_new_process, print_table, resident
 from lightning_recipes.data.images import for_scoring, read_image
 from lightning_recipes.schema.spec import InputSpec, scoring_view
 
@@ -37,8 +35,7 @@ def main() -> None:
     limit = arguments.parse_args().rival_limit
 
     def measured(size: tuple[int, int], whole: bool) -> str:
-        with ProcessPoolExecutor(1, get_context("fork")) as process:
-            return f"{process.submit(growth, size, whole).result() / 1e6:,.1f} MB"
+        return f"{in_new_process(growth, size, whole) / 1e6:,.1f} MB"
 
     rows = [
         [f"{size[0]:,}×{size[1]}", measured(size, False), measured(size, True) if size[0] <= limit else "not run"]

@@ -4,19 +4,17 @@ Each side starts in a fresh process from its own saved file, which is in the pag
 """
 
 import argparse
-import multiprocessing
 import statistics
 import tempfile
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from torch import nn
 
-from benchmarks.common import print_table, resident
+from benchmarks.common import in_new_process, print_table, resident
 from lightning_recipes.base.memory import keep_freed_memory
 from lightning_recipes.reid import Embedding, IdentityGallery, Reidentifier
 from lightning_recipes.reid.config import ScoringConfig
@@ -85,11 +83,6 @@ def measure(side: Callable[[Path], Search], folder: Path) -> tuple[float, float,
     return opening, statistics.median(searches), peak[0], found
 
 
-def in_fresh_process(function: Callable, *arguments: object):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--size", type=int, default=1_000_000)
@@ -98,9 +91,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)) / str(options.size)
         if not (folder / "index").exists():
-            in_fresh_process(write, folder, options.size)
+            in_new_process(write, folder, options.size, start="spawn")
         sides = {"A saved gallery": ours, "FAISS's IndexFlatIP": rival}
-        results = {name: in_fresh_process(measure, side, folder) for name, side in sides.items()}
+        results = {name: in_new_process(measure, side, folder, start="spawn") for name, side in sides.items()}
     rows = [[name, f"{a:.2f}", f"{b:.2f}", f"{memory / 1e9:.2f}"] for name, (a, b, memory, _) in results.items()]
     print_table(["", "Seconds to open", "Seconds to search", "GB beside mapped files"], rows)
     first, second = results.values()

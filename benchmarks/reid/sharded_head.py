@@ -1,17 +1,15 @@
 """Time and memory of one step of the head (forward, backward, SGD with momentum), against plain PyTorch."""
 
 import argparse
-import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 
 import torch
 from torch.nn import functional
 
-from benchmarks.common import print_table, resident
+from benchmarks.common import in_new_process, print_table, resident
 from lightning_recipes.base.memory import keep_freed_memory
 from lightning_recipes.core.optimization import build_optimizer
 from lightning_recipes.reid.head.rowwise import gradient_values
@@ -78,9 +76,7 @@ def main() -> None:
         results = []
         for build, count in zip((plain, ours), counts, strict=True):
             steps = (count + 1) // 2 if options.quick else count
-            # A fresh process each, since a peak cannot be taken back.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-                results.append(pool.submit(measure, build, options.classes, rate, steps, precision == "bf16").result())
+            results.append(in_new_process(measure, build, options.classes, rate, steps, precision == "bf16"))
         (theirs, their_memory), (own, memory) = results
         figures = f"{theirs:.2f}", f"{own:.2f}", f"{theirs / own:.2f}×", f"{their_memory:.2f}×", f"{memory:.2f}×"
         rows.append([name, precision, *figures])

@@ -1,15 +1,13 @@
 """What keeping freed memory gains in a ResNet-50 step on a CPU."""
 
 import argparse
-import multiprocessing
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torchvision
 
-from benchmarks.common import print_table
+from benchmarks.common import in_new_process, print_table
 from lightning_recipes.base.memory import keep_freed_memory
 
 ROUNDS, STEPS = 3, 4
@@ -28,15 +26,9 @@ def step_seconds(keeps: bool) -> float:
     return statistics.median(seconds[1:])
 
 
-def in_new_process(keeps: bool) -> float:
-    """The allocator's setting cannot be taken back."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(step_seconds, keeps).result()
-
-
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    rounds = [[in_new_process(keeps) for keeps in (True, False)] for _ in range(ROUNDS)]
+    rounds = [[in_new_process(step_seconds, keeps) for keeps in (True, False)] for _ in range(ROUNDS)]
     ours, plain = map(statistics.median, zip(*rounds, strict=True))
     print_table(["Seconds", "Without", "Gain"], [[f"{ours:.2f}", f"{plain:.2f}", f"{plain / ours:.2f}×"]])
 

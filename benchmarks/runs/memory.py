@@ -6,12 +6,10 @@ The figure is the peak above the imported libraries. It makes its own data.
 
 import argparse
 import io
-import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.common import print_table, resident
+from benchmarks.common import in_new_process, print_table, resident
 from lightning_recipes import RecipeError, evaluate, load, predict, train
 from lightning_recipes.base.memory import keep_freed_memory
 from lightning_recipes.reid.metrics import RetrievalScores
@@ -90,21 +88,18 @@ def measured(work: Callable[..., Any], tuned: bool, *arguments: Any) -> tuple[st
     return title, (resident("VmHWM") - before) / 1e6, time.process_time() - start
 
 
-def in_new_process(*arguments: Any) -> tuple[str, float, float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(measured, *arguments).result()
-
-
 def main() -> None:
     cases = {case.__name__: case for case in (rerank, validate, strip, giant)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(cases)}; by default all")
     rows: list[list[object]] = []
     with tempfile.TemporaryDirectory() as name:
-        in_new_process(prepare, False, folder := Path(name))
+        in_new_process(measured, prepare, False, folder := Path(name))
         for case in parser.parse_args().cases or cases:
             for share in (1, 0.1):
-                (title, ours, seconds), plain = (in_new_process(cases[case], on, folder, share) for on in (True, False))
+                (title, ours, seconds), plain = (
+                    in_new_process(measured, cases[case], on, folder, share) for on in (True, False)
+                )
                 rows.append([title, f"{ours:,.0f}", f"{plain[1]:,.0f}", f"{ours / plain[1]:.2f}×", f"{seconds:.1f}"])
     print_table(["Case", "Peak MB", "With glibc's defaults", "Ratio", "CPU seconds"], rows)
 

@@ -5,20 +5,18 @@ batch that is already in memory. The recipe gets `trainer.precision=auto`, which
 """
 
 import csv
-import multiprocessing
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 from spandrel.architectures.RCAN import RCAN
 from timm.optim import Lamb
 
-from benchmarks.common import native_bf16, parser, print_table
+from benchmarks.common import in_new_process, native_bf16, parser, print_table
 
 
 def plain_loop(batch: int, steps: int, groups: int) -> list[float]:
@@ -55,8 +53,7 @@ def main() -> None:
     arguments.add_argument("--groups", type=int, default=10, help="fewer, to try the script")
     given = arguments.parse_args()
     setting = (given.batch, given.steps, given.groups)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        plain = pool.submit(plain_loop, *setting).result()
+    plain = in_new_process(plain_loop, *setting, start="spawn")
     print(f"The plain loop: {statistics.median(plain):.2f} s a step", flush=True)
     ours = recipe(given.data / "imagenet-photos", *setting)
     rows = [
