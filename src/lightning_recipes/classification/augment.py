@@ -68,9 +68,9 @@ def crop_and_flip(
     if config.shift is not None:
         image = read_input(source, spec, name)
         view = for_scoring(image, spec if size == spec.size else spec.model_copy(update={"size": size}))
-        return shift_and_flip(view, config.shift, config.flip)
+        return shift_and_flip(view, config.shift, config.flip_chance)
     pixels = resized_crop(source, partial(random_box, min_area=config.min_crop_area), size, spec, name)
-    return mirror(pixels) if torch.rand(()).item() < config.flip else pixels
+    return mirror(pixels) if torch.rand(()).item() < config.flip_chance else pixels
 
 
 def shift_and_flip(pixels: Tensor, shift: int, flip: float) -> Tensor:
@@ -83,14 +83,14 @@ def draw_shift(height: int, width: int, shift: int, flip: float) -> tuple[np.nda
     """The rows and the columns of the image that its moved copy shows."""
     down, across, coin = torch.rand(3).tolist()
     rows, columns = (
-        _mirrored(length, shift)[int(draw * (2 * shift + 1)) :][:length]
+        mirrored_positions(length, shift)[int(draw * (2 * shift + 1)) :][:length]
         for length, draw in ((height, down), (width, across))
     )
     return rows, columns[::-1] if coin < flip else columns
 
 
 @cache
-def _mirrored(length: int, margin: int) -> np.ndarray:
+def mirrored_positions(length: int, margin: int) -> np.ndarray:
     return np.pad(np.arange(length), margin, "reflect")
 
 

@@ -44,7 +44,7 @@ def draw(size: tuple[int, int], spec: InputSpec, config: AugmentConfig) -> dict[
     """What `for_training` would draw once it has an image of this height and width."""
     drawn = {}
     if config.shift is not None:
-        drawn["rows"], drawn["columns"] = (part.copy() for part in draw_shift(*size, config.shift, config.flip))
+        drawn["rows"], drawn["columns"] = (part.copy() for part in draw_shift(*size, config.shift, config.flip_chance))
     return drawn | draw_distortions(torch.empty(spec.channels, *size, dtype=torch.uint8), spec, config)
 
 
@@ -52,16 +52,21 @@ def draw_distortions(image: Tensor, spec: InputSpec, config: AugmentConfig) -> d
     """What `distort` would draw. Only the image's shape is looked at."""
     drawn = {}
     if config.jitter or config.policy:
-        steps = [step for operation in operations(spec, config) for step in _draw_steps(operation, image)]
-        steps += [("Identity", 0.0)] * (_MOST_STEPS - len(steps))
-        drawn["steps"] = np.array([(_NAMES.index(name), amount) for name, amount in steps])
+        drawn["steps"] = draw_steps(image, spec, config)
     if config.erasing:
         box = eraser(spec, config).make_params([image]) if torch.rand(1) < config.erasing else {}
         drawn["erased"] = np.array([0 if box.get("v") is None else box[key] for key in "ijhw"])
     return drawn
 
 
-def _draw_steps(operation: v2.Transform, image: Tensor) -> list[tuple[str, float]]:
+def draw_steps(image: Tensor, spec: InputSpec, config: AugmentConfig) -> np.ndarray:
+    """Draws the jitter and the policy, as a row of code and amount for each operation."""
+    steps = [step for operation in operations(spec, config) for step in _steps_of(operation, image)]
+    steps += [("Identity", 0.0)] * (_MOST_STEPS - len(steps))
+    return np.array([(_NAMES.index(name), amount) for name, amount in steps])
+
+
+def _steps_of(operation: v2.Transform, image: Tensor) -> list[tuple[str, float]]:
     if isinstance(operation, v2.ColorJitter):
         drawn = operation.make_params([image])
         chosen = [_JITTERS[position] for position in drawn["fn_idx"].tolist() if position < len(_JITTERS)]
@@ -69,33 +74,45 @@ def _draw_steps(operation: v2.Transform, image: Tensor) -> list[tuple[str, float
     return internals.policy_draws(operation, image)
 
 
+def sent(values: Any, device: torch.device) -> Tensor:
+    """Only CUDA's copy may run on without the host: an Apple GPU's can read a temporary tensor after it is freed."""
+    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
+
+
 def apply(images: Tensor, drawn: dict[str, Tensor], spec: InputSpec) -> Tensor:
     """`drawn` holds each image's `draw`, stacked. The uint8 N×C×H×W `images` may be changed in place."""
-
-    def sent(values: Any) -> Tensor:
-        return torch.as_tensor(values).to(images.device, non_blocking=True)
-
-    fill = sent(torch.tensor(spec.mean_color, dtype=torch.uint8)).view(-1, 1, 1)
+    device, (count, channels, height, width) = images.device, images.shape
+    fill = sent(torch.tensor(spec.mean_color, dtype=torch.uint8), device).view(-1, 1, 1)
     if "rows" in drawn:
-        each = torch.arange(len(images), device=images.device)[:, None, None]
-        rows, columns = sent(drawn["rows"])[:, :, None], sent(drawn["columns"])[:, None, :]
-        images = images.permute(0, 2, 3, 1)[each, rows, columns].permute(0, 3, 1, 2)
+        lines = torch.arange(count, device=device)[:, None] * height + sent(drawn["rows"], device)
+        places = (lines * width)[:, :, None] + sent(drawn["columns"], device)[:, None, :]
+        pixels = images.permute(0, 2, 3, 1).reshape(-1, channels).index_select(0, places.flatten())
+        images = pixels.view(count, height, width, channels).permute(0, 3, 1, 2)
     for step in drawn["steps"].unbind(1) if "steps" in drawn else ():
         codes, amounts = step.numpy().T
         for code in np.unique(codes[codes > 0]):
             name, chosen = _NAMES[int(code)], np.flatnonzero(codes == code)
-            where = sent(chosen)
+            where = sent(chosen, device)
             if name in _WARPS:
-                matrices = [_inverse_matrix(name, amount, *images.shape[2:]) for amount in amounts[chosen]]
-                changed = _warped(images[where], sent(np.array(matrices, np.float32)), spec, fill)
+                matrices = [_inverse_matrix(name, amount, height, width) for amount in amounts[chosen]]
+                changed = _warped(images[where], sent(np.array(matrices, np.float32), device), spec, fill)
             else:
-                changed = _RECOLOURINGS[name](images[where], sent(amounts[chosen].astype(np.float32)).view(-1, 1, 1, 1))
+                amount = sent(amounts[chosen].astype(np.float32), device)
+                changed = _RECOLOURINGS[name](images[where], amount.view(-1, 1, 1, 1))
             images[where] = changed.clamp(0, 255).to(torch.uint8)
     if "erased" in drawn:
-        for image, (top, left, height, width) in zip(images, drawn["erased"].tolist(), strict=True):
-            if height:
-                image[:, top : top + height, left : left + width] = fill
+        _erase(images, drawn["erased"], fill)
     return images
+
+
+def _erase(images: Tensor, boxes: Tensor, fill: Tensor) -> None:
+    """Fills each image's box, which is given by its top, left, height and width."""
+    chosen = boxes[:, 2].nonzero()[:, 0]
+    top, left, height, width = sent(boxes[chosen], images.device).T[:, :, None]
+    y, x = (torch.arange(side, device=images.device) for side in images.shape[2:])
+    inside = ((y >= top) & (y < top + height))[:, None, :, None] & ((x >= left) & (x < left + width))[:, None, None, :]
+    where = sent(chosen, images.device)
+    images[where] = torch.where(inside, fill, images[where])
 
 
 def _grey(images: Tensor) -> Tensor:
@@ -178,5 +195,5 @@ class BatchAugmentLoader(DataLoader):
 
     def finish(self, batch: Batch) -> Batch:
         """Distorts a batch on the device."""
-        images = apply(batch["image"].to(self.device, non_blocking=True), batch["drawn"], self.spec)
+        images = apply(sent(batch["image"], self.device), batch["drawn"], self.spec)
         return {"image": images, **{key: batch[key] for key in ("label", "index", "set")}}

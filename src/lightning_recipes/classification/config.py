@@ -11,7 +11,7 @@ from lightning_recipes.schema.optimizer import EmaConfig
 from lightning_recipes.schema.recipe import ModelConfig, PredictOptions, RecipeConfig
 from lightning_recipes.schema.section import Duration, Fraction, PathText, Replaceable, Section
 from lightning_recipes.schema.spec import ChannelMeans, ChannelStds, Interpolation
-from lightning_recipes.schema.usage import SCORERS, Needs, TrainingOnly, UsedBy, UsedByAll
+from lightning_recipes.schema.usage import PREDICTORS, SCORERS, Needs, TrainingOnly, UsedBy, UsedByAll
 
 DIRECTIONS: dict[str, Literal["min", "max"]] = {"top1": "max", "top5": "max", "balanced_accuracy": "max", "loss": "min"}
 TAG_DIRECTIONS: dict[str, Literal["min", "max"]] = {"map": "max", "f1": "max", "loss": "min"}
@@ -51,8 +51,16 @@ class ClassificationDataConfig(TagKeys, DataConfig):
         bool, UsedBy(*SCORERS), Needs("with data.backend=dali", lambda keys: keys.backend != "dali")
     ] = False
     """Each loader process keeps the images that it has decoded. For small images, where decoding is the cost."""
+    on_device: Annotated[bool, UsedBy(*SCORERS)] = False
+    """Each set lies on the device as one tensor, and is augmented by the batch. It needs `augment.shift`."""
     raw_order: RawOrder = "auto"
     """The channels of raw pixels in a Caffe2 database. `auto` is `bgr` for those of make_image_db, else `rgb`."""
+
+    @model_validator(mode="after")
+    def _has_one_loader(self) -> "ClassificationDataConfig":
+        if self.on_device and self.backend == "dali":
+            raise ValueError("data.on_device decodes each image once, with no DALI. Drop it or data.backend=dali.")
+        return self
 
 
 class AugmentConfig(Section):
@@ -60,8 +68,8 @@ class AugmentConfig(Section):
     """The smallest share of an image's area that a random resized crop takes."""
     shift: NonNegativeInt | None = None
     """Replaces the random crop with the view that is scored, moved by up to so many pixels each way."""
-    flip: Fraction = 0.5
-    """The chance of mirroring left to right."""
+    flip: Fraction | Literal["alternate"] = 0.5
+    """The chance of mirroring left to right. `alternate` mirrors each image in every other epoch."""
     train_scale: PositiveFloat = 1.0
     """The side of a training crop, as a multiple of `data.image_size`."""
     start_scale: Share | None = None
@@ -85,6 +93,10 @@ class AugmentConfig(Section):
     mix_off: Annotated[Duration, _MIXES] = 0
     """The span at the end of the run that has neither."""
 
+    @property
+    def flip_chance(self) -> float:
+        return 0.5 if self.flip == "alternate" else self.flip
+
     @model_validator(mode="after")
     def _crops_grow(self) -> "AugmentConfig":
         if self.start_scale and self.start_scale > self.train_scale:
@@ -101,6 +113,19 @@ class LossConfig(Replaceable):
     """The share of each target that is spread over all classes."""
     aux_weight: NonNegativeFloat = 0.4
     """The weight of each auxiliary output's loss, for networks such as Inception."""
+
+
+class ScoringConfig(Section):
+    """The views whose logits are averaged, in scoring, prediction and exports alike."""
+
+    flip: bool = False
+    """Add each view's mirror image."""
+    shift: NonNegativeInt = 0
+    """Add two views, moved by so many pixels along the diagonal. With `flip` that makes six."""
+
+    @property
+    def has_views(self) -> bool:
+        return bool(self.flip or self.shift)
 
 
 class HeadConfig(Section):
@@ -160,6 +185,7 @@ class ClassificationConfig(RecipeConfig):
     data: ClassificationDataConfig = Field(default_factory=ClassificationDataConfig)
     augment: AugmentConfig = Field(default_factory=AugmentConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
+    scoring: Annotated[ScoringConfig, UsedBy(*SCORERS, *PREDICTORS)] = Field(default_factory=ScoringConfig)
     head: HeadConfig = Field(default_factory=HeadConfig)
     confidence: ConfidenceConfig = Field(default_factory=ConfidenceConfig)
     ema: EmaConfig = Field(default_factory=EmaConfig)

@@ -146,14 +146,14 @@ class _Plans(Samples):
 
     def sample(self, index: int, step: int) -> dict[str, Any]:
         samples = self.samples
-        spec, augment = samples.spec, samples.augment
+        spec, augment = samples.spec, samples.augment and samples.augment_at(index, step)
         image, width, height = self._readable(index)
         assert spec.size is not None
         size = crop_size(spec, augment, samples.progress(step)) if augment else spec.size
         if augment and augment.shift is None:
             part = random_box(width, height, augment.min_crop_area)
             left, top, right, bottom = map(float, part)
-            if torch.rand(()).item() < augment.flip:
+            if torch.rand(()).item() < augment.flip_chance:
                 left, right = right, left
         else:
             (full_w, full_h), box = scoring_view(width, height, spec.model_copy(update={"size": size}))

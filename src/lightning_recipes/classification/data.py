@@ -5,10 +5,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, format_truncated
+from lightning_recipes.classification import on_device
 from lightning_recipes.classification.augment import distorts, repeated
 from lightning_recipes.classification.batch_augment import BatchAugmentLoader
 from lightning_recipes.classification.config import AugmentConfig, ClassificationDataConfig
@@ -78,6 +81,9 @@ class ClassificationDataModule(SplitDataModule):
         super().__init__(config, seed)
         self.spec = spec_for(config, InputSpec.model_validate(spec or {}))
         self.augment = checked(AugmentConfig, augment, "augment.")
+        if config.on_device and "train" in splits:
+            on_device.check_augment(self.augment)
+        self._pixels: dict[tuple[str, torch.device], Tensor] = {}
         source = ClassificationSplits(config, saved_split, test_as_val)
         source.trained_before = origin.split.trained if origin and origin.split else None
         source.known_tags = classes or ()
@@ -118,7 +124,8 @@ class ClassificationDataModule(SplitDataModule):
 
     def samples(self, name: str, found: SampleTable) -> ClassSamples:
         augment = self.augment if name == "train" else None
-        return ClassSamples(name, found, self.classes, self.spec, augment, self.config.in_memory)
+        in_memory = self.config.in_memory and not self.config.on_device
+        return ClassSamples(name, found, self.classes, self.spec, augment, in_memory)
 
     def targets(self, train: SampleTable) -> Any:
         assert self.train_set is not None
@@ -129,6 +136,11 @@ class ClassificationDataModule(SplitDataModule):
         return self.facts.classes
 
     def loader(self, samples: Samples, draws: TrainBatchSampler | ScoreBatchSampler) -> Iterable[Batch]:
+        if self.config.on_device and isinstance(samples, ClassSamples):
+            if (key := (samples.name, self._device())) not in self._pixels:
+                sharers = self.trainer.num_devices if self.trainer else 1
+                self._pixels[key] = on_device.load_pixels(samples, self._device(), sharers)
+            return on_device.DeviceLoader(samples, self._pixels[key], draws)
         if self.config.backend == "torch":
             if isinstance(samples, ClassSamples) and self._distorts_batches(samples.augment):
                 return BatchAugmentLoader(samples, self._device(), **self.loader_options(draws))
@@ -144,8 +156,8 @@ class ClassificationDataModule(SplitDataModule):
     def _distorts_batches(self, augment: AugmentConfig | None) -> bool:
         if not (augment and distorts(augment)):
             return False
-        # On a CPU, Pillow is faster on each image than torch is on the batch.
-        return self._device().type != "cpu" if augment.batched == "auto" else augment.batched
+        # On a CPU, Pillow is faster on each image than torch is on the batch. Apple's GPUs lack some of the kernels.
+        return self._device().type == "cuda" if augment.batched == "auto" else augment.batched
 
     def epoch_order(self, generator: np.random.Generator) -> np.ndarray:
         order = self._balanced(super().epoch_order(generator), generator)

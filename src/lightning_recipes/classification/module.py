@@ -26,11 +26,13 @@ from lightning_recipes.classification.config import (
     EmaConfig,
     HeadConfig,
     LossConfig,
+    ScoringConfig,
     monitor_for_tags,
 )
 from lightning_recipes.classification.networks import build_classifier
-from lightning_recipes.classification.probe import ProbeStart
+from lightning_recipes.classification.probe import DataStart, ProbeStart
 from lightning_recipes.classification.teacher import Teacher
+from lightning_recipes.classification.views import average_views
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.module import TaskModule
 from lightning_recipes.core.optimization import Loss, parse_loss
@@ -64,6 +66,7 @@ class ClassificationModule(TaskModule):
         classes: The names of the outputs. By default the data's. Our DataModule numbers its labels by them.
         multi_label: The labels are N×classes, with a 1 for each of an image's tags.
         calibrate: Fit `calibration` at each validation in training, unless `monitor` is None.
+        scoring: The `scoring.*` keys: the views that scoring and `predict_step` average.
         **training: Those of `TaskModule`: `optimizer`, `schedule`, `seed`, `score_in_fp32` and `metrics`.
     """
 
@@ -93,6 +96,7 @@ class ClassificationModule(TaskModule):
         classes: Sequence[str] | None = None,
         multi_label: bool = False,
         calibrate: bool = True,
+        scoring: ScoringConfig | Mapping[str, Any] | None = None,
         **training: Any,
     ) -> None:
         built, input_spec, network_config = build_classifier(network, num_classes, spec)
@@ -103,6 +107,7 @@ class ClassificationModule(TaskModule):
         self.own_metrics = metrics.classification_metrics(self.output_count)
         self.augment_config = checked(AugmentConfig, augment, "augment.")
         self.head_config = checked(HeadConfig, head, "head.")
+        self.scoring_config = checked(ScoringConfig, scoring, "scoring.")
         self.teacher, self.classes = teacher, classes
         self.freeze_batchnorm, self.multi_label, self.calibrate = freeze_batchnorm, multi_label, calibrate
         if multi_label:
@@ -179,7 +184,8 @@ class ClassificationModule(TaskModule):
         return against(labels) if share == 1 else share * against(labels) + (1 - share) * against(labels.roll(1, 0))
 
     def configure_callbacks(self) -> list[pl.Callback]:
-        return [ProbeStart()] if self.head_config.probe else []
+        from_data = [DataStart()] if hasattr(self.network, "initialize_from") else []
+        return [*from_data, *([ProbeStart()] if self.head_config.probe else [])]
 
     def _frozen_layers(self) -> list[nn.Module]:
         layers = self.network.modules() if self.freeze_batchnorm else ()
@@ -218,11 +224,14 @@ class ClassificationModule(TaskModule):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.score_batch(batch, dataloader_idx)
 
+    def scored_output(self, images: Tensor) -> Tensor:
+        return average_views(self, images, self.scoring_config)
+
     def measure(self, batch: Any) -> Records:
         images, labels = self._images_and_labels(batch)
-        records = self._record(self(images), labels)
-        if self.ema is not None:
-            logits = all_logits(self.ema(self.normalized(images)))[0]
+        records = self._record(self.scored_output(images), labels)
+        if (ema := self.ema) is not None:
+            logits = average_views(lambda view: all_logits(ema(self.normalized(view)))[0], images, self.scoring_config)
             records |= {f"{key}_ema": values for key, values in self._record(logits, labels, "ema").items()}
         data = getattr(internals.trainer_of(self), "datamodule", None)
         if isinstance(data, TaskDataModule) and self._scored_set in data.groups and "index" in batch:
@@ -298,7 +307,8 @@ class ClassificationModule(TaskModule):
             *(f"unused_{n}" if names else str(n) for n in range(len(names), self.output_count)),
         ]
         tags = {"multi_label": self.multi_label}
-        return {"loss": self.loss_config, "data": tags}, {"classes": classes, "numbered": not names, **tags}
+        keys = {"loss": self.loss_config, "scoring": self.scoring_config, "data": tags}
+        return keys, {"classes": classes, "numbered": not names, **tags}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

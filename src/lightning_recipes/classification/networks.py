@@ -1,6 +1,8 @@
 """Our own small networks, and building any classifier."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,16 +69,50 @@ def _patch_components() -> Tensor:
     return torch.cat([basis, -basis])
 
 
-def _stage(before: int, width: int) -> nn.Module:
+class Airbench(nn.Module):
+    """The network of Keller Jordan's `airbench94_muon`, for images of about 32×32.
+
+    Its first layer whitens 2×2 patches by the training data's own covariance, and is zero until `initialize_from`.
+    """
+
+    def __init__(self, num_classes: int, widths: Sequence[int] = (64, 256, 256)) -> None:
+        super().__init__()
+        self.whiten = nn.Conv2d(3, 24, 2)
+        nn.init.zeros_(self.whiten.weight.requires_grad_(False))
+        norm = partial(nn.BatchNorm2d, eps=1e-12, momentum=0.4)
+        self.stages = nn.Sequential(*map(partial(_stage, norm=norm), (24, *widths), widths))
+        for layer in self.stages.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.weight.requires_grad_(False)
+        self.fc = nn.Linear(widths[-1], num_classes, bias=False)
+        nn.init.uniform_(self.fc.weight, -math.sqrt(3), math.sqrt(3))  # A variance of 1.
+
+    @torch.no_grad()
+    def initialize_from(self, images: Callable[[int], Tensor]) -> None:
+        """Fits the whitening, unless loaded weights have one. `images` gives so many normalised training images."""
+        if self.whiten.weight.any():
+            return
+        moments = torch.zeros(12, 12, dtype=torch.float64)
+        for batch in (sample := images(5000)).split(100):
+            patches = nn.functional.unfold(batch, 2)
+            moments += (patches @ patches.mT).double().sum(0) / (len(sample) * patches.shape[2])
+        variances, directions = torch.linalg.eigh(moments)
+        filters = (directions / (variances + 5e-4).sqrt()).T.reshape(12, 3, 2, 2)
+        self.whiten.weight.copy_(torch.cat([filters, -filters]))
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.stages(nn.functional.gelu(self.whiten(images))).amax((2, 3))
+        return self.fc(features / features.shape[1])
+
+
+def _stage(before: int, width: int, norm: Callable[[int], nn.Module] = nn.BatchNorm2d) -> nn.Module:
     first, second = (nn.Conv2d(channels, width, 3, padding=1, bias=False) for channels in (before, width))
     for convolution in (first, second):
         nn.init.dirac_(convolution.weight[: convolution.in_channels])
-    return nn.Sequential(
-        first, nn.MaxPool2d(2), nn.BatchNorm2d(width), nn.GELU(), second, nn.BatchNorm2d(width), nn.GELU()
-    )
+    return nn.Sequential(first, nn.MaxPool2d(2), norm(width), nn.GELU(), second, norm(width), nn.GELU())
 
 
-NETWORKS: dict[str, Callable[..., nn.Module]] = {"convnet": convnet, "cifarnet": CifarNet}
+NETWORKS: dict[str, Callable[..., nn.Module]] = {"convnet": convnet, "cifarnet": CifarNet, "airbench": Airbench}
 
 
 def build_classifier(

@@ -20,8 +20,9 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import Outputs, csv_header
 from lightning_recipes.base.text import write_csv
 from lightning_recipes.classification.confidence import Abstention, Calibration, References
-from lightning_recipes.classification.config import ClassifierOptions
+from lightning_recipes.classification.config import ClassifierOptions, ScoringConfig
 from lightning_recipes.classification.imagenet import english_names
+from lightning_recipes.classification.views import average_views
 from lightning_recipes.core.predictor import Batches, OnnxForm, Predictor, all_read, as_list, path_of
 from lightning_recipes.core.writing import (
     TABLE,
@@ -71,18 +72,19 @@ class Classifier(Predictor):
     multi_label = False
     calibration: Calibration | None = None
     references: References | None = None
+    scoring = ScoringConfig()
 
     def __init__(self, network: nn.Module, spec: InputSpec, classes: Sequence[str]) -> None:
         super().__init__(network, spec)
         self.classes = list(classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        return all_logits(self.network(self.normalize(images)))[0]
+        return average_views(lambda view: all_logits(self.network(self.normalize(view)))[0], images, self.scoring)
 
     def logits_and_embeddings(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """What `forward` gives, and the rows of `embed`, from one pass."""
+        """What `forward` gives, and the rows of `embed`. With one view of each image, one pass gives both."""
         logits, features = logits_and_features(self.network, self.normalize(images))
-        if is_overridden("forward", self, Classifier):
+        if self.scoring.has_views or is_overridden("forward", self, Classifier):
             logits = self(images)
         return logits, functional.normalize(features.float())
 
@@ -183,7 +185,8 @@ class Classifier(Predictor):
 
         judged = partial(self._judged, top_k=options.top_k, rule=rule)
         [example] = judged(torch.zeros(1, len(self.classes) + (rule.farthest is not None)))
-        header, settings = list(self._cells(example, english, rule)), (self.classes, self.calibration, rule)
+        header = list(self._cells(example, english, rule))
+        settings = self.classes, self.calibration, rule, self.scoring
         batches = None if rule.farthest is None else self._with_distances
         with self._journaled(files, output, header, rows, job, settings, batches) as journal:
             with outputs.writing():

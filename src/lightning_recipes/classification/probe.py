@@ -1,6 +1,7 @@
-"""Starting a new head as a linear probe, after Kumar et al., "Fine-Tuning can Distort Pretrained Features" (2022).
+"""Starting a network from the training data: by its own rule, or with a new head as a linear probe.
 
-A random head sends noise into a pretrained network, and a few hundred images give too few steps to undo that.
+The probe follows Kumar et al., "Fine-Tuning can Distort Pretrained Features" (2022). A random head sends noise into a
+pretrained network, and a few hundred images give too few steps to undo that.
 """
 
 import math
@@ -16,17 +17,48 @@ from torch.nn import functional
 from lightning_recipes.base import internals, ranks
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.module import TaskModule
 from lightning_recipes.data.splits.holdout import deal_folds
 from lightning_recipes.networks.features import Head, concatenate, extract_features, find_head, logits_and_features
+from lightning_recipes.networks.layers import load_tensors
+from lightning_recipes.networks.preprocessing import Normalize
 from lightning_recipes.networks.probing import evaluating
 
-_MOST_IMAGES = 4096
+_MOST_IMAGES, _MOST_VALUES = 4096, 2**26
 _PENALTY = 0.05
 """The penalty on the squared weights, against the summed loss, for features whose variances add up to 1."""
 _PENALTIES = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001, 0.0003, 0.0001)
 _FOLDS = 4
+
+
+class DataStart(pl.Callback):
+    """Before a new run's first step, lets the network's `initialize_from` see training images, as scoring sees them."""
+
+    def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
+        if internals.next_step(trainer):
+            return
+
+        def images(count: int) -> Tensor:
+            samples = getattr(getattr(trainer, "datamodule", None), "train_set", None)
+            if not isinstance(samples, ClassSamples):
+                raise RecipeError(
+                    "This network starts from the data. Call trainer.fit(module, data) with a "
+                    "ClassificationDataModule, or first module.network.initialize_from(lambda count: images)."
+                )
+            count = min(count, _MOST_VALUES // module.spec.example().numel())
+            chosen = np.random.default_rng(module.seed).permutation(len(samples))[:count]
+            pixels = torch.stack([samples.scored_view(index) for index in chosen.tolist()])
+            return Normalize(module.spec)(pixels)
+
+        def fitted() -> dict[str, Tensor]:
+            module.network.initialize_from(images)
+            return {key: tensor.cpu() for key, tensor in module.network.state_dict().items()}
+
+        load_tensors(module.network, ranks.run_on_rank_zero(fitted))
+        if average := getattr(module, "ema", None):
+            average.set(module.network)
 
 
 class ProbeStart(pl.Callback):

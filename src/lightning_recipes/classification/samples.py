@@ -15,7 +15,7 @@ from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.augment import crop_and_flip, crop_size, distort
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.data.images import ImageSource, for_scoring, read_input
-from lightning_recipes.data.sampling import Samples
+from lightning_recipes.data.sampling import Samples, hashed_draws
 from lightning_recipes.data.table import SampleTable, parted
 from lightning_recipes.schema.spec import InputSpec
 
@@ -72,17 +72,31 @@ class ClassSamples(Samples):
             self._decoded[index] = image.copy()  # The pixels alone, without the decoder's tables.
         return self._decoded[index]
 
-    def crop(self, index: int, step: int) -> Tensor:
-        """A training image before its distortions."""
+    def flip_chance(self, indices: np.ndarray, step: int) -> Any:
+        """Returns the chance of mirroring. Under `flip=alternate` each image has 0 and 1 in turn, by epoch."""
         assert self.augment is not None
-        size = crop_size(self.spec, self.augment, self.progress(step))
-        return crop_and_flip(self._source(index), self._source_spec, self.augment, size, self.files.where(index))
+        if self.augment.flip != "alternate":
+            return self.augment.flip
+        return ((hashed_draws(indices, 1)[0] < 0.5) + step // self.steps_per_epoch) % 2
+
+    def augment_at(self, index: int, step: int) -> AugmentConfig:
+        """Returns the augmentation of one image at one step."""
+        assert self.augment is not None
+        if self.augment.flip != "alternate":
+            return self.augment
+        return self.augment.model_copy(update={"flip": self.flip_chance(np.array([index]), step).item()})
+
+    def crop(self, index: int, step: int) -> Tensor:
+        """Returns a training image before its distortions."""
+        augment = self.augment_at(index, step)
+        size = crop_size(self.spec, augment, self.progress(step))
+        return crop_and_flip(self._source(index), self._source_spec, augment, size, self.files.where(index))
+
+    def scored_view(self, index: int) -> Tensor:
+        return for_scoring(read_input(self._source(index), self._source_spec, self.files.where(index)), self.spec)
 
     def sample(self, index: int, step: int) -> dict[str, Any]:
-        if self.augment:
-            pixels = distort(self.crop(index, step), self.spec, self.augment)
-        else:
-            pixels = for_scoring(read_input(self._source(index), self._source_spec, self.files.where(index)), self.spec)
+        pixels = distort(self.crop(index, step), self.spec, self.augment) if self.augment else self.scored_view(index)
         return {"image": pixels, "label": self.label(index)}
 
 

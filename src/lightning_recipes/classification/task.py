@@ -303,6 +303,10 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         module.calibration = None if training else self.facts_of_weights(facts).calibration
         return module
 
+    def module_arguments(self) -> dict[str, Any]:
+        scoring = {"scoring": self.config.scoring} if self.config.scoring.has_views else {}
+        return scoring | super().module_arguments()
+
     def facts_of_weights(self, facts: ClassificationFacts) -> ClassificationFacts:
         """The facts with the calibration and references of the weights, also where `init_from` names those."""
         return self._loaded if self._loaded and self._loaded.classes == facts.classes else facts
@@ -349,7 +353,7 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         """The classifier with what it must know beside its network and classes."""
         self._check_kind(facts)
         fitted = self.facts_of_weights(facts)
-        classifier.multi_label = facts.multi_label
+        classifier.multi_label, classifier.scoring = facts.multi_label, self.config.scoring
         classifier.calibration = fitted.calibration
         classifier.references = None if self.config.confidence.references == 0 else fitted.references
         return classifier

@@ -37,7 +37,7 @@ OPTIMIZER_ARGUMENTS = [
 ]
 """The usual ones of the optimizers that have a name, and their other ones that look like a misspelling."""
 
-_OWNERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "lamb": "Lamb", "muon": "Muon"}
+_OWNERS = {"sgd": "SGD", "adamw": "AdamW"}  # Any other class is called by its capitalised name.
 
 # What people type from older Lightning or from lightning-hydra-template, and what does that here.
 _OTHER_TOOLS_KEYS = {
@@ -83,8 +83,8 @@ def advise_on_other_tools_keys(values: Mapping[str, Any]) -> Iterator[None]:
 def refuse_misspelt_arguments(config: RecipeConfig) -> None:
     """Refuses only a near miss. `train` checks the rest against the constructors themselves."""
     sections: dict[str, Any] = {"trainer": (config.trainer, "Trainer", TRAINER_ARGUMENTS)}
-    if config.optimizer.name and not config.optimizer.target:
-        sections["optimizer"] = config.optimizer, _OWNERS[config.optimizer.name], OPTIMIZER_ARGUMENTS
+    if (name := config.optimizer.name) and not config.optimizer.target:
+        sections["optimizer"] = config.optimizer, _OWNERS.get(name, name.title().replace("_", "")), OPTIMIZER_ARGUMENTS
     for prefix, (section, owner, arguments) in sections.items():
         known = {*fields(type(section)), *arguments}
         for key in section.model_extra.keys() - known:

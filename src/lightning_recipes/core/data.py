@@ -136,8 +136,10 @@ class TaskDataModule(pl.LightningDataModule):
         rank, world_size = self._rank_and_world_size()
         overfit = bool(getattr(self.trainer, "overfit_batches", 0))
         per_device_batch(self.config.batch_size, world_size, self._micro_batches())
+        self.train_set.steps_per_epoch = self.steps_per_epoch()
         if trainer := self.trainer:
-            in_epochs = max(0, trainer.max_epochs or 0) * self._position(self._micro_batches())[1]
+            self.train_set.steps_per_epoch = self._position(self._micro_batches())[1]
+            in_epochs = max(0, trainer.max_epochs or 0) * self.train_set.steps_per_epoch
             self.train_set.total_steps = trainer.max_steps if trainer.max_steps > 0 else in_epochs
         draws = TrainBatchSampler(
             self.epoch_order,

@@ -427,11 +427,15 @@ class TaskModule(pl.LightningModule):
         self.on_validation_epoch_end()
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
-        """Returns `forward` of a batch's images, in the precision of scoring."""
+        """Returns the output that is scored for a batch's images, in the precision of scoring."""
         images = batch["image"] if isinstance(batch, Mapping) else batch if isinstance(batch, Tensor) else batch[0]
         with full_precision(self.device, self.score_in_fp32):
-            outputs = self(images)
+            outputs = self.scored_output(images)
         return outputs[:0] if is_padding(batch) else outputs
+
+    def scored_output(self, images: Tensor) -> Any:
+        """Returns `forward`, or its mean over several views of each image."""
+        return self(images)
 
     # Checkpoints
 

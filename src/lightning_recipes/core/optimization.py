@@ -15,14 +15,15 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_recipes.base import internals
 from lightning_recipes.base.console import warn
-from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.targets import accepts, check_arguments, construct, import_target, instantiate
 from lightning_recipes.core import steps
-from lightning_recipes.networks.layers import depths_below_output
-from lightning_recipes.schema.optimizer import OptimizerConfig, ScheduleConfig
+from lightning_recipes.core.optimizers import ClampedLamb, NormalizedMuon
+from lightning_recipes.networks.layers import depths_below_output, is_named
+from lightning_recipes.schema.optimizer import GroupConfig, OptimizerConfig, ScheduleConfig
 from lightning_recipes.schema.section import Replaceable, checked, fields
 
-_BY_NAME = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "lamb": Lamb, "muon": Muon}
+_BY_NAME = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "lamb": Lamb, "muon": Muon, "normalized_muon": NormalizedMuon}
 _NORMS = (internals.NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
@@ -46,6 +47,12 @@ def optimizer_call(config: OptimizerConfig) -> tuple[Callable[..., Optimizer], d
     if config.weight_decay or accepts(kind, "weight_decay"):
         arguments["weight_decay"] = config.weight_decay
     check_arguments(kind, arguments, "optimizer", also=fields(OptimizerConfig))
+    for name, group in config.named_groups().items():
+        if "lr" in (extra := group.model_extra or {}):
+            raise RecipeError(
+                f"optimizer.groups.{name}.lr cannot be set. Give lr_scale, which multiplies optimizer.lr."
+            )
+        check_arguments(kind, extra, f"optimizer.groups.{name}", also=fields(type(group)))
     return kind, arguments
 
 
@@ -58,19 +65,41 @@ def check_optimizer(config: OptimizerConfig) -> None:
 def parameter_groups(module: nn.Module, config: OptimizerConfig, ask_network: bool = True) -> list[dict[str, Any]]:
     """Returns the trainable parameters, with those that are spared weight decay in a group of their own.
 
-    With `ask_network`, those include what a timm network names in `no_weight_decay()`. Under `layer_decay` each
-    group is divided by depth.
+    With `ask_network`, those include what a timm network names in `no_weight_decay()`. Each group is divided
+    further by `optimizer.groups`, and under `layer_decay` by depth.
     """
-    groups = _by_weight_decay(module, config, ask_network)
-    if config.layer_decay == 1:
-        return groups
-    depths = depths_below_output(getattr(module, "network", module))
-    return [
-        group
-        | {"params": [p for p in group["params"] if depths.get(p, 0) == depth], "lr_scale": config.layer_decay**depth}
-        for group in groups
-        for depth in sorted({depths.get(p, 0) for p in group["params"]})
-    ]
+    groups, network = _by_weight_decay(module, config, ask_network), getattr(module, "network", module)
+    if named := config.named_groups():
+        settings = [{}, *(group.model_dump(exclude={"layers"}, exclude_defaults=True) for group in named.values())]
+        groups = [group | settings[number] for number, group in _divided(groups, _group_numbers(network, named))]
+    if config.layer_decay < 1:
+        groups = [
+            group | {"lr_scale": group.get("lr_scale", 1.0) * config.layer_decay**depth}
+            for depth, group in _divided(groups, depths_below_output(network))
+        ]
+    return groups
+
+
+def _divided(groups: list[dict[str, Any]], numbers: Mapping[nn.Parameter, int]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each group's parameters by their number, which is 0 where they have none."""
+    for group in groups:
+        for number in sorted({numbers.get(p, 0) for p in group["params"]}):
+            yield number, group | {"params": [p for p in group["params"] if numbers.get(p, 0) == number]}
+
+
+def _group_numbers(network: nn.Module, groups: Mapping[str, GroupConfig]) -> dict[nn.Parameter, int]:
+    """Numbers the parameters of `optimizer.groups` by their group, from 1."""
+    parameters, numbers = dict(network.named_parameters()), dict[nn.Parameter, int]()
+    for number, (name, group) in enumerate(groups.items(), 1):
+        for pattern in (pattern for pattern in group.layers if not any(is_named(key, [pattern]) for key in parameters)):
+            raise RecipeError(
+                f"optimizer.groups.{name}: {pattern} matches none of {format_truncated(list(parameters), 12)}. "
+                f"To drop the group, set optimizer.groups.{name}=null."
+            )
+        for key in (key for key in parameters if is_named(key, group.layers)):
+            if numbers.setdefault(parameters[key], number) != number:
+                raise RecipeError(f"optimizer.groups.{name} names {key}, which is in another group too.")
+    return numbers
 
 
 def _by_weight_decay(module: nn.Module, config: OptimizerConfig, ask_network: bool) -> list[dict[str, Any]]:
@@ -131,59 +160,10 @@ class OptimizerAndSchedule(dict[str, Any]):
         self["optimizer"].add_param_group(group)
 
 
-class ClampedLamb(Lamb):
-    """LAMB in which a tensor moves by `lr · min(‖w‖, max_weight_norm)`: the φ of You et al. (2020), which timm lacks.
-
-    Without the bound a step grows with the weights, and so they can grow exponentially over a long run.
-    """
-
-    def __init__(
-        self,
-        params: Any,
-        lr: float = 1e-3,
-        *,
-        max_weight_norm: float | None = 10.0,
-        bias_correction: bool = True,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-6,
-        weight_decay: float = 0.0,
-        max_grad_norm: float | None = 1.0,
-        always_adapt: bool = False,
-    ) -> None:
-        if max_weight_norm is not None and not max_weight_norm > 0:
-            raise ValueError("max_weight_norm should be above 0.")
-        super().__init__(
-            params,
-            lr,
-            bias_correction,
-            betas,
-            eps,
-            weight_decay,
-            max_grad_norm=max_grad_norm,
-            always_adapt=always_adapt,
-        )
-        self.defaults["max_weight_norm"] = max_weight_norm
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        bound = self.defaults["max_weight_norm"]
-        adapted = (group for group in self.param_groups if bound and (group["weight_decay"] or group["always_adapt"]))
-        starts = [
-            (weight, weight.clone()) for group in adapted for weight in group["params"] if weight.grad is not None
-        ]
-        super().step()
-        for weight, start in starts:
-            # timm's step is in proportion to the norm, so the part that is due to its excess is taken back.
-            weight.lerp_(start, (1 - bound / start.norm()).clamp_(min=0))
-        return loss
-
-
 # Schedules: ours, which are functions of the step, and any of torch's
 
 
-def learning_rate(schedule: ScheduleConfig, peak: float, step: int, total: float, unit: float) -> float:
+def learning_rate(schedule: ScheduleConfig, peak: float, step: float, total: float, unit: float) -> float:
     """Returns the rate of update `step`, counted from 0, of `total`. A span of 1 in the schedule is `unit` steps."""
     warmup = round(schedule.warmup * unit)
     if step < warmup:
@@ -208,7 +188,7 @@ class Schedule(LRScheduler):
     run may change its length.
     """
 
-    def __init__(self, optimizer: Optimizer, rate: Callable[[int], float], peak: Callable[[], float]) -> None:
+    def __init__(self, optimizer: Optimizer, rate: Callable[[float], float], peak: Callable[[], float]) -> None:
         self.rate, self.peak, self._known_groups = rate, peak, len(optimizer.param_groups)
         given = [group["lr"] for group in optimizer.param_groups]
         super().__init__(optimizer)
@@ -218,8 +198,10 @@ class Schedule(LRScheduler):
             group["lr"] = lr
 
     def get_lr(self) -> list[Any]:
-        rate = self.rate(self.last_epoch)
-        return [rate * group.get("lr_scale", 1.0) for group in self.optimizer.param_groups]
+        return [
+            self.rate(self.last_epoch / group.get("schedule_share", 1)) * group.get("lr_scale", 1.0)
+            for group in self.optimizer.param_groups
+        ]
 
     def get_last_lr(self) -> list[Any]:
         return [group["lr"] for group in self.optimizer.param_groups]
@@ -293,6 +275,10 @@ def _torch_scheduler(
     interval = config.interval or ("step" if in_steps or accepts(kind, "total_steps") else "epoch")
     for group in optimizer.param_groups:
         group["lr"] *= group.get("lr_scale", 1.0)
+        if "schedule_share" in group:
+            raise RecipeError(
+                "A group's schedule_share is for our own schedules, and schedule._target_ sets every rate."
+            )
     # What a recipe knows already need not be given twice.
     known: dict[str, Any] = {"max_lr": [group["lr"] for group in optimizer.param_groups]}
     if math.isfinite(total):

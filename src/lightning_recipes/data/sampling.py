@@ -46,6 +46,14 @@ def step_seed(seed: int, step: int, part: int, rank: int) -> int:
     return int(np.random.SeedSequence([seed, _STEP, step, part, rank]).generate_state(1)[0])
 
 
+def hashed_draws(seeds: np.ndarray, count: int) -> np.ndarray:
+    """Returns `count` rows of uniform numbers in [0, 1), with a column that depends on each seed alone: SplitMix64."""
+    state = seeds.astype(np.uint64) + np.arange(1, count + 1, dtype=np.uint64)[:, None] * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ state >> shift) * np.uint64(factor)
+    return ((state ^ state >> 31) >> 11) / 2**53
+
+
 class _BatchSampler(DistributedSampler):
     """Yields whole batches. It is a DistributedSampler only so that Lightning does not wrap it in another."""
 
@@ -141,6 +149,7 @@ class Samples(Dataset, ABC):
         self.name = name
         self.total_steps = 0
         """The length of the run that trains on these samples, or 0 where it is not known."""
+        self.steps_per_epoch = 1
 
     def progress(self, step: int) -> float:
         """The share of the run that is done before a step. Without a length, all of it."""

@@ -59,6 +59,7 @@ class Int8(Classification):
         saved = origin.config
         crops = {key: value for key, value in saved.get("augment", {}).items() if key in _VIEW_KEYS}
         taken = {"model": saved["model"] | {"freeze": False}, "augment": crops, "loss": saved.get("loss", {})}
+        taken["scoring"] = saved.get("scoring", {})
         taken["quant"] = {key: value for key, value in saved.get("quant", {}).items() if key == "per_channel"}
         if config.data.root in (None, saved["data"].get("root")):
             taken["data"] = {key: value for key, value in saved["data"].items() if key not in _OWN_DATA_KEYS}

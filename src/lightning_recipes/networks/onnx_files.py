@@ -20,7 +20,15 @@ from lightning_recipes.schema.spec import InputSpec
 FORMAT_VERSION = 1
 INPUT = "images"
 PRODUCER = "lightning-recipes"
-BUILT_IN_KEYS = ("data.image_size", "data.mean", "data.std", "data.channels", "data.scale", "scoring.flip")
+BUILT_IN_KEYS = (
+    "data.image_size",
+    "data.mean",
+    "data.std",
+    "data.channels",
+    "data.scale",
+    "scoring.flip",
+    "scoring.shift",
+)
 """The keys whose effect is part of the graph."""
 
 _TASK_OF_OUTPUT = {"logits": "classification", "embeddings": "reid", "upscaled": "super_resolution"}

@@ -22,6 +22,19 @@ def _for_schedules(*names: str) -> Needs:
     return Needs(f"without schedule.name={' or '.join(names)}", lambda keys: keys.target or keys.name in names)
 
 
+class GroupConfig(Section):
+    """Any other key, such as `weight_decay` or `momentum`, replaces the optimizer's for these layers."""
+
+    model_config = ConfigDict(extra="allow")
+
+    layers: Annotated[list[str], Field(min_length=1)]
+    """The network's layers or parameters, by name or pattern, as in `[fc,*.bias]`."""
+    lr_scale: NonNegativeFloat = 1.0
+    """Their rate, as a multiple of the schedule's."""
+    schedule_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """They go through the whole schedule in this share of the run."""
+
+
 class OptimizerConfig(Section):
     """Any other key, such as `momentum`, `nesterov` or `betas`, goes to the optimizer's constructor."""
 
@@ -36,7 +49,7 @@ class OptimizerConfig(Section):
         "transformer_lr",
     )
 
-    name: Annotated[Literal["sgd", "adam", "adamw", "lamb", "muon"] | None, UsedBy("check")] = "sgd"
+    name: Annotated[Literal["sgd", "adam", "adamw", "lamb", "muon", "normalized_muon"] | None, UsedBy("check")] = "sgd"
     """`sgd` has momentum 0.9 unless `momentum` is given."""
     target: Annotated[str | None, UsedBy("check")] = Field(default=None, alias="_target_")
     """Any optimizer class, in place of `name`."""
@@ -46,6 +59,8 @@ class OptimizerConfig(Section):
     """The peak rate in place of `lr` where the network is a transformer. Setting `lr` drops it."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Each block of the network gets this share of the rate of the block above it."""
+    groups: dict[str, GroupConfig | None] = {}
+    """Layers with settings of their own, as in `optimizer.groups.head={layers:[fc],lr_scale:10}`."""
     weight_decay: NonNegativeFloat = 0.0
     """The weight decay, as the chosen optimizer defines it."""
     decay_norm_and_bias: bool = True
@@ -54,6 +69,10 @@ class OptimizerConfig(Section):
     """Under fp16: `dynamic`, or a fixed scale."""
     max_skipped_steps: PositiveInt = 20
     """A step with a non-finite loss or gradient is skipped. This many in a row stop the run."""
+
+    def named_groups(self) -> dict[str, GroupConfig]:
+        """Returns the groups in order of name, so that a saved optimizer fits however its config was written."""
+        return {name: group for name, group in sorted(self.groups.items()) if group}
 
     @classmethod
     def keys_kept_on_override(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:

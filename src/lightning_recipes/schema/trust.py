@@ -20,7 +20,7 @@ _LIBRARIES = {
     "optimizer": ("torch.optim", "timm.optim"),
     "logger": ("pytorch_lightning.loggers",),
     "schedule": ("torch.optim.lr_scheduler",),
-    "loss": ("torch.nn",),
+    "loss": ("torch.nn", "lightning_recipes.super_resolution"),
     "metrics": (
         *(f"torchmetrics{part}" for part in ("", ".classification", ".clustering", ".regression")),
         *(f"lightning_recipes.{task}" for task in ("classification", "reid", "super_resolution")),

@@ -1,3 +1,4 @@
+from .architectures.fsrcnn import LumaMSELoss as LumaMSELoss
 from .data import SuperResolutionDataModule as SuperResolutionDataModule
 from .metrics import PSNR as PSNR
 from .metrics import SSIM as SSIM

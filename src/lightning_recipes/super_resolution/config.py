@@ -57,6 +57,8 @@ class AugmentConfig(Section):
     """Turn each patch by a random multiple of 90°."""
     grey: Fraction = 0.0
     """The chance of turning a colour patch grey, so that the network learns black-and-white photos too."""
+    shrunk_copies: list[Annotated[float, Field(gt=0, lt=1)]] = []
+    """Patches also come from copies of each image at these shares of its size, such as `[0.8,0.6]`."""
 
 
 class DegradeConfig(Section):

@@ -16,13 +16,20 @@ from lightning_recipes.schema.recipe import ModelConfig
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 from lightning_recipes.super_resolution.architectures.community import build_community, find_class, is_community
+from lightning_recipes.super_resolution.architectures.fsrcnn import FSRCNN
 from lightning_recipes.super_resolution.architectures.padding import SizeRule, adapt
 from lightning_recipes.super_resolution.architectures.residual import EDSR, RCAN, Compact
 from lightning_recipes.super_resolution.pixels.resize import Bicubic
 
 _TRIAL_SIDE, _MULTIPLES = 48, (*range(1, 33), 40, 48, 56, 64, 96, 128)
 
-NETWORKS: dict[str, Callable[..., nn.Module]] = {"rcan": RCAN, "edsr": EDSR, "compact": Compact, "bicubic": Bicubic}
+NETWORKS: dict[str, Callable[..., nn.Module]] = {
+    "rcan": RCAN,
+    "edsr": EDSR,
+    "compact": Compact,
+    "fsrcnn": FSRCNN,
+    "bicubic": Bicubic,
+}
 
 
 def find_network(model: ModelConfig) -> Callable[..., Any]:

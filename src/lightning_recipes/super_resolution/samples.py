@@ -1,16 +1,19 @@
 """Pairs of a small and a large image: whole for scoring, and in patches for training."""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.data.sampling import Samples
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.schema.spec import as_range
 from lightning_recipes.super_resolution.config import AugmentConfig, DegradeConfig, SuperResolutionDataConfig
 from lightning_recipes.super_resolution.layouts.walker import pairs_of
-from lightning_recipes.super_resolution.pixels.bitmaps import flattened
+from lightning_recipes.super_resolution.pixels.bitmaps import flattened, upright_size
 from lightning_recipes.super_resolution.pixels.cache import CachedImage
 from lightning_recipes.super_resolution.pixels.degrade import degraded, draw_rounds
 
@@ -32,7 +35,7 @@ class WholeImages(Samples):
             self.images.append((low, high))
 
     def __len__(self) -> int:
-        return len(self.images)
+        return len(self.files)
 
     def aligned(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """The input and the truth, without the rows and columns that the scale does not divide."""
@@ -58,10 +61,23 @@ class Patches(WholeImages):
         super().__init__("train", found, config, degrade)
         self.size, self.augment = config.patch_size, augment
         self.bits = 8
+        if augment.shrunk_copies and self.is_paired:
+            raise RecipeError("augment.shrunk_copies is for sharp images alone, and this data has inputs. Give it [].")
+        self._copies = [list(self._add_copies(index)) for index in range(len(self)) if augment.shrunk_copies]
+
+    def _add_copies(self, index: int) -> Iterator[int]:
+        """Appends an image's copies that still hold a patch to `images`, and yields their places."""
+        high = self.images[index][1]
+        height, width = upright_size(Path(high.source))
+        for share in self.augment.shrunk_copies:
+            if min(size := (round(height * share), round(width * share))) >= self.size * self.scale:
+                self.images.append((high._replace(size=size, shrink=self.scale), high._replace(size=size)))
+                yield len(self.images) - 1
 
     def sample(self, index: int, step: int) -> dict[str, Any]:
-        low, high = self.aligned(index)
-        down, across, flip, turn, grey, clean, seed = torch.rand(7, dtype=torch.float64).tolist()
+        down, across, flip, turn, grey, clean, seed, copy = torch.rand(8, dtype=torch.float64).tolist()
+        versions = [index, *(self._copies[index] if self._copies else ())]
+        low, high = self.aligned(versions[int(copy * len(versions))])
         top, left = int(down * (low.shape[0] - self.size + 1)), int(across * (low.shape[1] - self.size + 1))
         pair = [
             pixels[top * zoom : (top + self.size) * zoom, left * zoom : (left + self.size) * zoom]

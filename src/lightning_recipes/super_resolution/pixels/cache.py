@@ -21,7 +21,7 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.workers import in_threads
 from lightning_recipes.schema.spec import PixelRange
 from lightning_recipes.super_resolution.pixels.bitmaps import flattened, read_bitmap, upright_size
-from lightning_recipes.super_resolution.pixels.resize import downscale
+from lightning_recipes.super_resolution.pixels.resize import downscale, resized
 
 _KIND = "pixels-v1"
 _ONE_HEADER_AT_A_TIME = threading.Lock()
@@ -36,6 +36,8 @@ class CachedImage(NamedTuple):
     shrink: int = 1
     """Above 1, this is the input that bicubic makes from the file."""
     pixel_range: PixelRange | None = None
+    size: tuple[int, int] | None = None
+    """The height and width of a smaller copy, which takes the file's place."""
 
     @classmethod
     def of(cls, path: Path, channels: int, pixel_range: PixelRange | None = None) -> "CachedImage":
@@ -44,7 +46,8 @@ class CachedImage(NamedTuple):
     @property
     def file(self) -> CacheFile:
         scaled = "-r{}_{}".format(*self.pixel_range) if self.pixel_range else ""
-        return CacheFile(_KIND, self.source, self.stamp, f"c{self.channels}-x{self.shrink}{scaled}.npy")
+        sized = "-s{}_{}".format(*self.size) if self.size else ""
+        return CacheFile(_KIND, self.source, self.stamp, f"c{self.channels}-x{self.shrink}{scaled}{sized}.npy")
 
     def pixels(self) -> np.ndarray:
         """H×W×C, read-only. Only the pages that are looked at are read."""
@@ -66,6 +69,8 @@ def _entry(image: CachedImage) -> np.memmap:
     if not (file := image.file).is_sound():
         if image.shrink > 1:
             pixels = downscale(np.asarray(_entry(image._replace(shrink=1))), image.shrink)
+        elif image.size:
+            pixels = resized(np.asarray(_entry(image._replace(size=None))), image.size)
         else:
             pixels = flattened(read_bitmap(image.source, image.pixel_range).pixels, image.channels)
             # By its size alone, since each node may have its own copy of the data, with its own times.
@@ -81,7 +86,7 @@ def _bytes_to_write(image: CachedImage) -> int:
     """Estimates them from the header, at 8 bits. A file that cannot be read is reported when it is decoded."""
     with suppress(RecipeError):
         if not image.file.path.exists():
-            return math.prod(upright_size(Path(image.source))) * image.channels // image.shrink**2
+            return math.prod(image.size or upright_size(Path(image.source))) * image.channels // image.shrink**2
     return 0
 
 

@@ -56,6 +56,13 @@ def _shrink_rows(pixels: np.ndarray, scale: int) -> np.ndarray:
     return total.clip(0, np.iinfo(pixels.dtype).max, out=total).astype(pixels.dtype)
 
 
+def resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Resizes H×W×C integers to any height and width, with the same kernel. Only its edges and rounding differ."""
+    planes = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
+    result = functional.interpolate(planes, size, mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
+    return result.round().clip(0, np.iinfo(pixels.dtype).max).astype(pixels.dtype)
+
+
 def exact_convolution(images: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Convolves in the weight's precision, also under autocast: bf16 has too few digits for a pixel's value."""
     with without_autocast(images.device):

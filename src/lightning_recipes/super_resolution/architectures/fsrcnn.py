@@ -1,0 +1,52 @@
+"""FSRCNN, and the loss that it was published with. Both look at luma alone."""
+
+import math
+
+from torch import Tensor, nn
+
+from lightning_recipes.core.saving import constructor_arguments
+from lightning_recipes.super_resolution.pixels.resize import Bicubic
+
+
+def luma(images: Tensor) -> Tensor:
+    """Returns BT.601's Y of N×C×H×W floats, from 0 to 1. A grey image is its own."""
+    if images.shape[1] == 1:
+        return images
+    red, green, blue = images.split(1, 1)
+    return 0.299 * red + 0.587 * green + 0.114 * blue
+
+
+class LumaMSELoss(nn.Module):
+    """The mean squared error of luma, in 8-bit grey levels."""
+
+    def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return 255**2 * luma(outputs - targets).square().mean()
+
+
+class FSRCNN(nn.Module):
+    """Dong et al. (2016), whose d, s and m are `width`, `narrow` and `blocks`. It leaves colour to bicubic."""
+
+    def __init__(self, scale: int, channels: int = 3, *, width: int = 56, narrow: int = 12, blocks: int = 4) -> None:
+        super().__init__()
+        self.given = constructor_arguments(self)
+        if scale > 8 or min(width, narrow, blocks) < 1:
+            raise ValueError("scale should be at most 8, and width, narrow and blocks at least 1.")
+        layers = [(1, width, 5), (width, narrow, 1), *[(narrow, narrow, 3)] * blocks, (narrow, width, 1)]
+        self.body = nn.Sequential()
+        for before, after, kernel in layers:
+            self.body.extend([nn.Conv2d(before, after, kernel, padding=kernel // 2), nn.PReLU(after)])
+        self.tail = nn.ConvTranspose2d(width, 1, 9, stride=scale, padding=4, output_padding=scale - 1)
+        for name, parameter in self.named_parameters():
+            if name.endswith("bias"):
+                nn.init.zeros_(parameter)
+            elif parameter.ndim == 4:
+                nn.init.kaiming_normal_(parameter, a=0.25)
+        nn.init.normal_(self.tail.weight, std=0.001)
+        self.bicubic = Bicubic(scale, channels)
+        self.reach = 2 + blocks + math.ceil(4 / scale)
+
+    def forward(self, images: Tensor) -> Tensor:
+        # The layers work on values near 1. Adding one amount to all channels changes luma, and leaves the colour.
+        sharp = self.tail(self.body(4 * luma(images) - 2)).to(images.dtype) / 4 + 0.5
+        smooth = self.bicubic(images)
+        return smooth - luma(smooth) + sharp
