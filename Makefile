@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
-.PHONY: install demo test lint soak slow-check slurm-check gpu-wheels gpu-check
+.PHONY: install demo test lint soak slow-check slurm-check gpu-wheels gpu-check compat-check compat-oldest compat-newest
 
 install: $(INSTALLED)
 
@@ -58,3 +58,23 @@ gpu-check:
 	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --target "$$site" "$(WHEELS)"/*.whl &&) \
 	PYTHONPATH="$(CURDIR)/src:$$site$(if $(PACKAGES),:$(abspath $(PACKAGES)))$${PYTHONPATH:+:$$PYTHONPATH}" \
 		$(PYTHON) -m benchmarks.gpu.check $(ARGS)
+
+# The built wheel, on the oldest Python with the lowest versions that setup.cfg allows, and on the newest with the latest.
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.14
+UV = $(BIN)/uv --quiet
+QUICK_TESTS = tests/base tests/core tests/released tests/test_platforms.py tests/test_recipes.py \
+	tests/commands/test_export_of_each_task.py tests/data/test_decoding.py tests/networks/test_hub.py
+
+compat-check: compat-oldest compat-newest
+compat-oldest: ENVIRONMENT = --python "$(OLDEST_PYTHON)"
+compat-oldest: VERSIONS = --resolution lowest-direct
+compat-newest: ENVIRONMENT = --python "$(NEWEST_PYTHON)"
+compat-oldest compat-newest: install
+	rm -rf build/lib build/$@
+	$(UV) venv $(ENVIRONMENT) build/$@
+	$(UV) build --out-dir build/$@/dist
+	$(UV) pip compile --python build/$@ $(VERSIONS) setup.cfg --output-file build/$@/versions.txt > /dev/null
+	$(UV) pip install --python build/$@ --requirement build/$@/versions.txt build/$@/dist/*.whl hypothesis pandas pytest pytest-xdist
+	PYTHONPATH=tests build/$@/bin/python -m support.demos
+	build/$@/bin/python -m pytest -n 2 --dist worksteal -o pythonpath=tests $(QUICK_TESTS)

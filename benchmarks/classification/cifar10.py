@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 
 from benchmarks.common import parser, print_table
 from lightning_recipes import load_recipe, train
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import keep_freed_memory
 
 BATCH, PLAIN_EPOCHS = 128, 10
 

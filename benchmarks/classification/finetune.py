@@ -18,7 +18,7 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.common import parser, print_table
 from lightning_recipes import load, load_recipe, train
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import keep_freed_memory
 
 
 def copy_some(source: Path, target: Path, part: slice) -> Path:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.common import parser, print_table
 from lightning_recipes import evaluate, predict, train
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import keep_freed_memory
 from lightning_recipes.networks.checkpoints import verify_archive
 
 

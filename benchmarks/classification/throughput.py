@@ -20,8 +20,8 @@ from torchvision.transforms import v2
 
 from benchmarks.common import in_new_process, parser, print_table
 from lightning_recipes import train
-from lightning_recipes.base.memory import keep_freed_memory
 from lightning_recipes.base.precision import fastest_precision
+from lightning_recipes.base.system import keep_freed_memory
 from lightning_recipes.base.workers import loader_workers
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

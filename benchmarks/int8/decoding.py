@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.common import print_table
 from benchmarks.int8.common import int8_parser, protected_file
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import keep_freed_memory
 from lightning_recipes.int8.storage import IN_PLACE, flipped, is_weight, random_flips, read_protected, to_blocks
 
 

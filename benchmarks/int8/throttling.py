@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.common import native_bf16, print_table
 from benchmarks.int8.common import int8_parser
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import keep_freed_memory
 from lightning_recipes.int8.module import Int8Module
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from torch import nn
 
 from benchmarks.common import in_new_process, print_table, resident
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import keep_freed_memory
 from lightning_recipes.reid import Embedding, IdentityGallery, Reidentifier
 from lightning_recipes.reid.config import ScoringConfig
 from lightning_recipes.schema.spec import InputSpec

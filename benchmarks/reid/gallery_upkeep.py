@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.common import print_table
 from benchmarks.reid.gallery_search import QUERIES, ROUNDS, TOP_K, model, unit_vectors
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import keep_freed_memory
 from lightning_recipes.reid import Embedding, IdentityGallery
 from lightning_recipes.reid.gallery import storage
 

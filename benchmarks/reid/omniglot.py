@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from benchmarks.common import native_bf16, parser, print_table
 from lightning_recipes import train
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import keep_freed_memory
 from lightning_recipes.reid.metrics import retrieval_scores
 
 OVERRIDES = {

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.common import in_new_process, print_table, resident
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import keep_freed_memory
 from lightning_recipes.core.optimization import build_optimizer
 from lightning_recipes.reid.head.rowwise import gradient_values
 from lightning_recipes.reid.head.sharded import ShardedHead

@@ -8,7 +8,7 @@ import torch
 import torchvision
 
 from benchmarks.common import in_new_process, print_table
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import keep_freed_memory
 
 ROUNDS, STEPS = 3, 4
 

@@ -20,7 +20,7 @@ from PIL import Image
 
 from benchmarks.common import in_new_process, print_table, resident
 from lightning_recipes import RecipeError, evaluate, load, predict, train
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import keep_freed_memory
 from lightning_recipes.reid.metrics import RetrievalScores
 
 CLASSES, VALIDATION_IMAGES = 20_000, 20_000

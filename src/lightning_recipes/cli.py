@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import lightning_recipes
 from lightning_recipes.base.console import safe_streams
 from lightning_recipes.base.errors import Interrupted, RecipeError, nearest
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import keep_freed_memory
 
 _MODEL = """MODEL is checkpoint=FILE_OR_RUN (a run folder means its best checkpoint), or recipe=NAME with
 model.pretrained=true or init_from=FILE. Add trust=true for a file that names code you have not run.

@@ -11,7 +11,8 @@ import psutil
 import pytest
 from torch.utils.data import DataLoader
 
-from lightning_recipes.base.workers import tie_to_trainer, worker_options
+from lightning_recipes.base.system import tie_to_trainer
+from lightning_recipes.base.workers import worker_options
 from support.classification import tiny
 from support.faults import callback
 from support.forks import Job, as_under_submitit, impatient, wait_for
@@ -94,8 +95,9 @@ def test_a_worker_from_a_fork_server_obeys_its_trainer():
     assert exit_status(worker) == 0
 
 
-@pytest.mark.parametrize(("default", "used"), [("fork", None), ("spawn", None), ("forkserver", "spawn")])
+@pytest.mark.parametrize(("default", "used"), [("fork", None), ("spawn", "spawn"), ("forkserver", "spawn")])
 def test_our_workers_are_the_trainers_own_children(default, used, monkeypatch):
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: default)
-    assert worker_options(2)["multiprocessing_context"] == used
+    context = worker_options(2)["multiprocessing_context"]
+    assert (context and context.get_start_method()) == used
     assert list(DataLoader([1], **worker_options(0))) == [1]

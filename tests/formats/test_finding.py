@@ -170,7 +170,7 @@ def test_a_shard_that_changes_during_a_run_is_named(tmp_path):
 
 def test_many_shards_are_indexed_by_workers_and_read_through_few_open_files(tmp_path, monkeypatch):
     monkeypatch.setattr(index, "_WORTH_WORKERS", 0)
-    monkeypatch.setattr(index, "usable_cores", lambda: 2)
+    monkeypatch.setattr(index, "parallel_workers", lambda: 2)
     monkeypatch.setattr(shards, "_opened", shards.lru_cache(8)(shards._opened.__wrapped__))
     names = [f"t-{number:04d}.tar" for number in range(60)]
     for name in names:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import keep_freed_memory
 from lightning_recipes.classification.metrics import record
 from lightning_recipes.core.scoring import Recorder
 from lightning_recipes.reid.config import ScoringConfig

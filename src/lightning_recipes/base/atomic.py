@@ -16,6 +16,7 @@ from pathlib import Path
 
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.system import CAN_REPLACE_OPEN_FILES
 
 PARTIAL = ".partial"
 
@@ -151,7 +152,7 @@ def locked(folder: Path, name: str | None = None, wait: bool = False) -> Iterato
         if _holder(path) is not None:
             with suppress(OSError):
                 path.write_text(f" (process {os.getpid()} on {socket.gethostname()})")
-            if name:
+            if name and CAN_REPLACE_OPEN_FILES:  # On Windows, filelock removes it.
                 held.callback(path.unlink, missing_ok=True)
         yield
 

@@ -1,46 +1,86 @@
 """Every use of a private part of torch, torchvision, torchmetrics, Lightning or spandrel.
 
-`tests/base/test_internals.py` fails when one of them changes, and setup.cfg caps each library at the last release
-that passed it. Ruff refuses private attributes anywhere else.
+`tests/base/test_internals.py` fails when one of them changes. setup.cfg caps Lightning and spandrel. The other three
+have no cap, so a part that they have changed gives a clear error. Ruff refuses private attributes anywhere else.
 """
 
 import copy
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from functools import wraps
+from importlib.metadata import version
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_recipes.base.errors import RecipeError, first_line
+
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
     from torchmetrics import Metric
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+_TESTED = {"torch": "2.16", "torchvision": "0.29", "torchmetrics": "1.9"}
+
+
+def _relies_on(library: str) -> Callable[[F], F]:
+    """Words the failure of a function whose private part is gone, or takes other arguments."""
+
+    def decorate(function: F) -> F:
+        @wraps(function)
+        def worded(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except (AttributeError, TypeError) as error:
+                raise RecipeError(
+                    f"{library} {version(library)} has changed a private part that we use: {first_line(error)}\n"
+                    f"Install {library} {_TESTED[library]}, the newest that is tested, or a newer lightning-recipes."
+                ) from error
+
+        return cast(F, worded)
+
+    return decorate
+
+
 # torch
 
-BatchNorm = nn.modules.batchnorm._BatchNorm
+
+@_relies_on("torch")
+def _of_torch(name: str) -> Any:
+    return attrgetter(name)(torch)
+
+
+BatchNorm = _of_torch("nn.modules.batchnorm._BatchNorm")
 """The base of every batch norm, the synchronised one included."""
-NormBase = nn.modules.batchnorm._NormBase
+NormBase = _of_torch("nn.modules.batchnorm._NormBase")
 """The base of batch and instance norms."""
 
 # One kernel for a whole list of tensors.
-copy_each_, multiply_each_, zero_each_ = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_zero_
+copy_each_, multiply_each_, zero_each_ = map(_of_torch, ("_foreach_copy_", "_foreach_mul_", "_foreach_zero_"))
 
 
+@_relies_on("torch")
 def assert_on_device(condition: Tensor, message: str) -> None:
     """An assertion that does not make the host wait, except for an Apple GPU: before torch 2.14 that has no kernel."""
     torch._assert_async(condition.cpu() if condition.is_mps else condition, message)
 
 
+@_relies_on("torch")
 def collectives_entered(group: Any) -> int:
     """How many collectives this rank has started in a process group."""
     return group._get_sequence_number_for_group()
 
 
+@_relies_on("torch")
 def compile_training_calls(network: nn.Module, **options: Any) -> None:
     """Compiles a network in place, but not its copies. A call without gradients runs eagerly."""
+
+    attrgetter("_call_impl", "_compiled_call_impl")(network)  # Setting a part that is gone would raise nothing.
 
     def eager(*args: Any, **kwargs: Any) -> Any:
         return network._call_impl(*args, **kwargs)
@@ -51,15 +91,18 @@ def compile_training_calls(network: nn.Module, **options: Any) -> None:
     )
 
 
+@_relies_on("torch")
 def cpu_has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+@_relies_on("torch")
 def stored_values(tensor: Tensor) -> Tensor:
     """A view of a sparse tensor's entries, coalesced or not. A dense tensor is returned as it is."""
     return tensor._values() if tensor.is_sparse else tensor
 
 
+@_relies_on("torch")
 def any_not_finite(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """1.0 or 0.0 on the device, by the loss scaler's kernel: one call for all the tensors, with no result for each."""
     found, common, others = torch.zeros((), device=device), [], []
@@ -76,11 +119,13 @@ def any_not_finite(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     return found
 
 
+@_relies_on("torch")
 def buffers_by_name(layer: nn.Module) -> dict[str, Any]:
     """The layer's own live table of buffers, which is several times as fast to read as its attributes."""
     return layer._buffers
 
 
+@_relies_on("torch")
 def keep_out_of_ddp(model: nn.Module, names: Sequence[str]) -> None:
     """DDP will neither broadcast these parameters nor average their gradients."""
     earlier = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
@@ -105,6 +150,7 @@ def share_loss_scaling(source: Optimizer, target: Optimizer) -> None:
 # torchvision
 
 
+@_relies_on("torchvision")
 def policy_draws(policy: nn.Module, image: Tensor) -> list[tuple[str, float]]:
     """The name and amount of each operation that AutoAugment or its kin draws. None is applied."""
     steps = []
@@ -114,6 +160,7 @@ def policy_draws(policy: nn.Module, image: Tensor) -> list[tuple[str, float]]:
         return image
 
     recorder: Any = copy.copy(policy)
+    attrgetter("_apply_image_or_video_transform")(recorder)
     recorder._apply_image_or_video_transform = note
     recorder(image)
     return steps
@@ -122,6 +169,7 @@ def policy_draws(policy: nn.Module, image: Tensor) -> list[tuple[str, float]]:
 # torchmetrics
 
 
+@_relies_on("torchmetrics")
 def reductions(metric: "Metric") -> dict[str, Any]:
     """Returns the function that combines the ranks' stacked values of each of a metric's states, or None."""
     return metric._reductions

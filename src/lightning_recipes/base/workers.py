@@ -1,26 +1,38 @@
 """Work beside the main thread: loader processes and a pool of threads."""
 
+import io
 import multiprocessing
 import os
-import signal
-import threading
+import pickle
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.context import SpawnContext, SpawnProcess
+from types import ModuleType
 from typing import Any, TypeVar
 
 from lightning_recipes.base.console import progress
+from lightning_recipes.base.system import tie_to_trainer
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
-"""Each makes a run save and stop."""
 _LARGEST_CHUNK = 64
+_MOST_WORKERS = 16
+"""They decode more than one GPU trains on. Each holds about four open files, and a process often may hold 1,024."""
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Returns the cores that this process may use: by its affinity, and by a container's quota."""
+    import joblib  # Checking a config needs no NumPy.
+
+    return joblib.cpu_count()
+
+
+def parallel_workers() -> int:
+    """Returns how many processes or threads to use for work that has the machine to itself."""
+    return min(_MOST_WORKERS, usable_cores())
 
 
 def cores_per_rank(local_ranks: int, world_size: int) -> int:
@@ -38,41 +50,48 @@ def loader_workers(setting: int | str, device_type: str, devices: int = 1, nodes
         return setting
     cores = cores_per_rank(devices, devices * nodes)
     # On a CPU the network needs the cores more than the loader does.
-    return cores // 8 if device_type == "cpu" else max(1, cores - 1)
+    return min(_MOST_WORKERS, cores // 8 if device_type == "cpu" else max(1, cores - 1))
 
 
 def worker_options(workers: int) -> dict[str, Any]:
-    """A DataLoader's arguments for so many workers, which live exactly as long as this process needs them."""
-    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    """Returns a DataLoader's arguments for so many workers, which live exactly as long as this process needs them."""
+    methods = multiprocessing.get_all_start_methods()
+    if multiprocessing.get_start_method(allow_none=True) not in (None, *methods):
+        multiprocessing.set_start_method(None, force=True)  # In a job of joblib's it is `loky`, which torch cannot use.
+    forks = (multiprocessing.get_start_method(allow_none=True) or methods[0]) == "fork"
     # A fork server, Python 3.14's default, dies of a scheduler's warning, and torch's workers then follow it.
-    context = "spawn" if workers and method == "forkserver" else None
+    context = _SpawnContext() if workers and not forks else None
     return {"num_workers": workers, "worker_init_fn": tie_to_trainer, "multiprocessing_context": context}
+
+
+class _SpawnedWorker(SpawnProcess):
+    """Imports the user's script only if its work is defined there. With no `__main__` guard, that would train again."""
+
+    def start(self) -> None:
+        script = sys.modules["__main__"]
+        _WithoutQueues(pickled := io.BytesIO()).dump(vars(self))
+        if b"__main__" not in pickled.getvalue():
+            sys.modules["__main__"] = ModuleType("__main__")
+        try:
+            super().start()
+        finally:
+            sys.modules["__main__"] = script
+
+
+class _WithoutQueues(pickle.Pickler):
+    """Leaves out multiprocessing's own objects, which can be pickled only as a process starts."""
+
+    def persistent_id(self, value: object) -> int | None:
+        return 0 if type(value).__module__.startswith(("multiprocessing", "torch.multiprocessing")) else None
+
+
+class _SpawnContext(SpawnContext):
+    Process = _SpawnedWorker  # type: ignore[assignment]
 
 
 def unchanged(batch: Any) -> Any:
     """Collates for a data set that makes whole batches. Unlike a lambda, it can be sent to a worker."""
     return batch
-
-
-def tie_to_trainer(worker: int) -> None:
-    """Stop when the trainer says so or dies, and only then.
-
-    Ctrl-C and schedulers signal the whole process group, and the step under way still needs its workers.
-    """
-    for number in set(STOP_SIGNALS) - {signal.SIGTERM}:
-        signal.signal(number, signal.SIG_IGN)
-    if hasattr(signal, "sigtimedwait"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_watch, args=(multiprocessing.parent_process(), os.getppid()), daemon=True).start()
-
-
-def _watch(trainer: Any, parent: int) -> None:
-    """The parent is the trainer, or a fork server. A forked worker's siblings keep `is_alive` true."""
-    while trainer.is_alive() and os.getppid() == parent:
-        received = signal.sigtimedwait([signal.SIGTERM], 0.5)
-        if received and received.si_pid == trainer.pid:
-            break
-    os._exit(0)
 
 
 class _Work:
@@ -95,7 +114,7 @@ def in_workers(work: Callable[[T], R], items: Iterable[T], workers: int, pin_mem
 
 def in_threads(work: Callable[[T], R], items: Sequence[T], title: str, delay: float = 2) -> list[R]:
     """`work` of each image, in order, with a progress bar. Reading and decoding both release the interpreter."""
-    threads = min(16, usable_cores())
+    threads = parallel_workers()
     size = max(1, min(_LARGEST_CHUNK, len(items) // (4 * threads)))
 
     def chunk(start: int) -> list[R]:

@@ -75,7 +75,7 @@ def _steps_of(operation: v2.Transform, image: Tensor) -> list[tuple[str, float]]
 
 
 def sent(values: Any, device: torch.device) -> Tensor:
-    """Only CUDA's copy may run on without the host: an Apple GPU's can read a temporary tensor after it is freed."""
+    """Copies to the device without waiting for it."""
     return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
 
 

@@ -83,7 +83,7 @@ class AugmentConfig(Section):
     erasing: Fraction = 0.0
     """The chance that a random rectangle is filled with the mean colour."""
     batched: bool | Literal["auto"] = "auto"
-    """Jitter, the policy and erasing run on the batch on the device, not in the workers. `auto` does so on a GPU."""
+    """Jitter, the policy and erasing run on the batch on the device, not in the workers. `auto` does so on CUDA."""
     repeats: PositiveInt = 1
     """How often each image of a batch is in it, augmented anew each time. An epoch keeps its length."""
     mixup: NonNegativeFloat = 0.0

@@ -6,7 +6,6 @@ random state and their own padding. DALI is optional, so it is imported only whe
 
 import importlib
 import math
-import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_recipes.base.errors import RecipeError, first_line
+from lightning_recipes.base.system import around_forks
 from lightning_recipes.classification import batch_augment
 from lightning_recipes.classification.augment import crop_size, random_box
 from lightning_recipes.classification.samples import ClassSamples
@@ -131,7 +131,7 @@ class Graph:
 # A forked process must never free a graph: its destructor would wait for threads that a fork does not copy.
 _graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
 _kept_in_children: list[Graph] = []
-os.register_at_fork(before=lambda: _kept_in_children.extend(_graphs), after_in_parent=_kept_in_children.clear)
+around_forks(lambda: _kept_in_children.extend(_graphs), _kept_in_children.clear)
 
 
 class _Plans(Samples):

@@ -136,27 +136,29 @@ class ClassificationDataModule(SplitDataModule):
         return self.facts.classes
 
     def loader(self, samples: Samples, draws: TrainBatchSampler | ScoreBatchSampler) -> Iterable[Batch]:
-        if self.config.on_device and isinstance(samples, ClassSamples):
-            if (key := (samples.name, self._device())) not in self._pixels:
-                sharers = self.trainer.num_devices if self.trainer else 1
-                self._pixels[key] = on_device.load_pixels(samples, self._device(), sharers)
-            return on_device.DeviceLoader(samples, self._pixels[key], draws)
-        if self.config.backend == "torch":
-            if isinstance(samples, ClassSamples) and self._distorts_batches(samples.augment):
-                return BatchAugmentLoader(samples, self._device(), **self.loader_options(draws))
+        if not isinstance(samples, ClassSamples):
             return super().loader(samples, draws)
-        assert isinstance(samples, ClassSamples)
-        if isinstance(draws, TrainBatchSampler):
-            per_device = per_device_batch(draws.batch_size, draws.num_replicas, draws.micro_batches)
-        else:
-            per_device = self.score_batch_size()
-        threads = max(1, self.workers())
-        return DaliLoader(samples, per_device, threads, self._device(), **self.loader_options(draws))
+        # An Apple GPU lacks some of the kernels that work on a batch, and gets others wrong.
+        device = self._device() if self._device().type == "cuda" else torch.device("cpu")
+        if self.config.on_device:
+            if (key := (samples.name, device)) not in self._pixels:
+                sharers = self.trainer.num_devices if self.trainer else 1
+                self._pixels[key] = on_device.load_pixels(samples, device, sharers)
+            return on_device.DeviceLoader(samples, self._pixels[key], draws)
+        if self.config.backend == "dali":
+            if isinstance(draws, TrainBatchSampler):
+                per_device = per_device_batch(draws.batch_size, draws.num_replicas, draws.micro_batches)
+            else:
+                per_device = self.score_batch_size()
+            return DaliLoader(samples, per_device, max(1, self.workers()), device, **self.loader_options(draws))
+        if self._distorts_batches(samples.augment):
+            return BatchAugmentLoader(samples, device, **self.loader_options(draws))
+        return super().loader(samples, draws)
 
     def _distorts_batches(self, augment: AugmentConfig | None) -> bool:
         if not (augment and distorts(augment)):
             return False
-        # On a CPU, Pillow is faster on each image than torch is on the batch. Apple's GPUs lack some of the kernels.
+        # On a CPU, Pillow is faster on each image than torch is on the batch.
         return self._device().type == "cuda" if augment.batched == "auto" else augment.batched
 
     def epoch_order(self, generator: np.random.Generator) -> np.ndarray:

@@ -22,7 +22,7 @@ from lightning_recipes.base.console import format_size, progress, say, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.targets import accepts
-from lightning_recipes.base.workers import in_workers, usable_cores
+from lightning_recipes.base.workers import in_workers, parallel_workers
 from lightning_recipes.config.overrides import Overrides, as_mapping, nest, parse
 from lightning_recipes.data.decoding import encoded_bytes
 from lightning_recipes.data.formats.databases import is_pack, record_key, write_manifest, write_record
@@ -189,7 +189,7 @@ def _write_set(folder: Path, found: SampleTable, options: PackOptions) -> None:
     kept: list[int] = []
     checksums: list[int] = []
     chunks = [range(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK)]
-    workers = min(usable_cores() if options.workers == "auto" else options.workers, len(chunks) - 1)
+    workers = min(parallel_workers() if options.workers == "auto" else options.workers, len(chunks) - 1)
     with (
         quiet_lightning(),
         lmdb.open(os.fsencode(folder), lock=False, sync=False) as database,

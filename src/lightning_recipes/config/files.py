@@ -15,7 +15,7 @@ SUFFIXES = (".yaml", ".yml")
 
 
 def shipped(name: str) -> Path:
-    """Finds `recipes` or `conf`: in the package, or at the top of a checkout that was copied without its links."""
+    """Finds `recipes` or `conf`: in an installed package, or at the top of a checkout."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parents[1] / name
 

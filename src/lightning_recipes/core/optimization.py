@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -321,10 +322,23 @@ def parse_loss(schema: type[C], loss: C | Mapping[str, Any] | Loss | None, *offe
     """Turns a module's `loss` argument into its keys and any loss of the user's, which gets the `offered` keys."""
     if isinstance(loss, type):
         raise RecipeError(f"loss={loss.__name__} is a class. Give an instance, as in {loss.__name__}().")
-    if callable(loss):
-        return schema(), loss
-    config = checked(schema, loss, "loss.")
-    return config, _build_loss(config, config.model_dump(include=set(offered)))
+    config = schema() if callable(loss) else checked(schema, loss, "loss.")
+    built = loss if callable(loss) else _build_loss(config, config.model_dump(include=set(offered)))
+    return config, _BoundLoss(built) if isinstance(built, partial) else built
+
+
+class _BoundLoss(nn.Module):
+    """A function with bound arguments. Those that are tensors, such as class weights, move with the module."""
+
+    def __init__(self, function: partial) -> None:
+        super().__init__()
+        self.function = function
+        self.names = [name for name, value in function.keywords.items() if isinstance(value, Tensor)]
+        for name in self.names:
+            self.register_buffer(f"bound_{name}", function.keywords[name], persistent=False)
+
+    def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.function(outputs, targets, **{name: getattr(self, f"bound_{name}") for name in self.names})
 
 
 def _build_loss(config: Replaceable, offered: Mapping[str, Any]) -> Loss | None:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import pi_heif
 from PIL import ExifTags, Image, TiffImagePlugin
 
 from lightning_recipes.base.errors import RecipeError, first_line
@@ -37,7 +36,16 @@ _OTHER_FORMATS = {
     "SVG": ((0, b"<svg"),),
 }
 
-pi_heif.register_heif_opener()
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
+
+
+def _open_heif(file: Any, name: Any) -> Any:
+    import pi_heif  # It is under the LGPL, so whoever reads no HEIC may leave it out.
+
+    return pi_heif.HeifImageFile(file, name)
+
+
+Image.register_open("HEIF", _open_heif, lambda head: head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS)
 # Pillow logs a TIFF's band count as an error, which our own message gives with the file's name.
 logging.getLogger(TiffImagePlugin.__name__).addHandler(logging.NullHandler())
 
@@ -57,6 +65,8 @@ def with_image(work: Callable[[Image.Image], T], source: str | os.PathLike[str] 
                     if (mended := _mended(content)) != content:
                         return _attempt(work, mended)
                 raise RecipeError(f"Cannot read {name}: {_reason(content, error)}.") from None
+        except ImportError as error:
+            raise RecipeError(f"Cannot read {name}: its decoder is missing ({first_line(error)}).") from None
         except Image.DecompressionBombError:
             raise RecipeError(f"Cannot read {name}: it has more than {MAX_PIXELS:,} pixels.") from None
 

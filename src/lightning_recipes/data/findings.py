@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +12,7 @@ from typing import NoReturn
 
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
+from lightning_recipes.base.system import shell_word
 from lightning_recipes.data.decoding import is_image
 
 Report = Callable[[str], object]
@@ -51,7 +51,7 @@ def as_keys(**values: object) -> str:
             return f"[{','.join(text(item, True) for item in value)}]"
         return f'"{value}"' if (is_item or "," in str(value)) and not _PLAIN.fullmatch(str(value)) else str(value)
 
-    return " ".join(shlex.quote(f"data.{key}={text(value)}") for key, value in values.items())
+    return " ".join(shell_word(f"data.{key}={text(value)}") for key, value in values.items())
 
 
 @dataclass

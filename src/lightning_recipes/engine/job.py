@@ -1,6 +1,5 @@
 """Runs or resumes training on one rank."""
 
-import shlex
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -13,6 +12,7 @@ from lightning_recipes.base import internals, ranks
 from lightning_recipes.base.console import printable, say, warn
 from lightning_recipes.base.errors import Interrupted, RecipeError, first_line
 from lightning_recipes.base.paths import utf8_name
+from lightning_recipes.base.system import shell_word
 from lightning_recipes.base.text import write_text
 from lightning_recipes.config.files import as_yaml
 from lightning_recipes.core.data import TaskDataModule
@@ -203,7 +203,7 @@ class Job:
         except (Interrupted, KeyboardInterrupt, SystemExit) as stop:
             self._write_result("interrupted")
             reason = str(stop) if isinstance(stop, Interrupted) else "Stopped without saving."
-            command = f"lightning-recipes train resume={shlex.quote(str(self.folder.path))}"
+            command = f"lightning-recipes train resume={shell_word(str(self.folder.path))}"
             raise Interrupted(f"{reason} To continue:\n  {command}") from None
         except Exception as error:
             with suppress(RecipeError):

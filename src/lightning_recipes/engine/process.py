@@ -14,9 +14,8 @@ from typing import Any
 import torch
 
 from lightning_recipes.base.errors import Interrupted, RecipeError, first_line
+from lightning_recipes.base.system import REQUEUE_SIGNAL, open_file_limit
 
-# What submitit sends ahead of the time limit. Its own handler then requeues the job, and exits.
-_REQUEUE_SIGNAL = getattr(signal, "SIGUSR2", None)
 _handled: set[int] = set()
 
 # Advice that does not apply to our loaders and modules, and notes that libraries leave for one another.
@@ -44,6 +43,8 @@ _ADVICE = {
     ),
 }
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid.*\) (is killed|exited)|Pin memory thread exited")
+# The second is how a worker's batch fails to arrive.
+_OUT_OF_FILES = re.compile(r"Too many open files|received 0 items of ancdata")
 
 
 @contextmanager
@@ -73,8 +74,8 @@ def requeuing_after_save() -> Iterator[None]:
     try:
         yield
     except Interrupted:
-        if _REQUEUE_SIGNAL and _REQUEUE_SIGNAL in _handled and callable(signal.getsignal(_REQUEUE_SIGNAL)):
-            signal.raise_signal(_REQUEUE_SIGNAL)
+        if REQUEUE_SIGNAL and REQUEUE_SIGNAL in _handled and callable(signal.getsignal(REQUEUE_SIGNAL)):
+            signal.raise_signal(REQUEUE_SIGNAL)
         raise
 
 
@@ -135,25 +136,31 @@ def translate_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if advice := _advice_on_dead_worker(error):
+        if advice := _advice_on_workers(error):
             raise RecipeError(advice) from None
         if advice := _advice_on(error):
             raise RecipeError(advice) from error
         raise
 
 
-def _advice_on_dead_worker(error: BaseException | None) -> str | None:
+def _advice_on_workers(error: BaseException | None) -> str | None:
     """Looks behind any error, ours included, since torch reports a dead worker from a signal handler."""
-    while error and not (isinstance(error, RuntimeError) and _DEAD_WORKER.match(str(error))):
+    while error:
+        if _OUT_OF_FILES.search(str(error)):
+            limit = f" of {open_file_limit():,}" if open_file_limit() else ""
+            return (
+                f"Too many open files: the process has reached its limit{limit}, and each loader worker holds about "
+                "four. Lower data.workers, or raise the limit, as with `ulimit -n 8192`."
+            )
+        if isinstance(error, RuntimeError) and _DEAD_WORKER.match(str(error)):
+            if "shared memory" in str(error):
+                return _ADVICE["shared memory"]
+            return (
+                f"A loader worker died: {first_line(error).rstrip('. ')}. The system kills one when memory runs out: "
+                "lower data.workers, or ask for more memory. With data.workers=0, a crash in decoding shows its cause."
+            )
         error = error.__context__
-    if error is None:
-        return None
-    if "shared memory" in str(error):
-        return _ADVICE["shared memory"]
-    return (
-        f"A loader worker died: {first_line(error).rstrip('. ')}. The system kills one when memory runs out: lower "
-        "data.workers, or ask for more memory. With data.workers=0, a crash in decoding shows its cause."
-    )
+    return None
 
 
 def _advice_on(error: Exception) -> str | None:

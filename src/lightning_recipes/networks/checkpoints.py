@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.errors import Damaged, RecipeError, first_line, refuse_newer
 from lightning_recipes.base.paths import utf8_name
+from lightning_recipes.base.system import CAN_REPLACE_OPEN_FILES
 from lightning_recipes.schema.limits import check_extent
 from lightning_recipes.schema.spec import InputSpec
 
@@ -94,7 +95,8 @@ def read_torch_file(path: Path, verify: bool = True) -> Any:
             verify_archive(path, verify)
         with warnings.catch_warnings(), torch.serialization.safe_globals(_PLAIN_DATA), utf8_name(path) as name:
             warnings.simplefilter("ignore")
-            return torch.load(name, map_location="cpu", weights_only=True, mmap=start == b"PK")
+            maps = start == b"PK" and CAN_REPLACE_OPEN_FILES
+            return torch.load(name, map_location="cpu", weights_only=True, mmap=maps)
     except pickle.UnpicklingError:
         raise RecipeError(
             f"{path} holds Python objects besides weights, and opening it could run code. If you trust it, "

@@ -34,7 +34,10 @@ def choose_memory_format(network: nn.Module, spec: InputSpec) -> Normalize:
     """Put the network in channels-last if it runs that way, and return the normalisation that suits it."""
     normalize, example = Normalize(spec), _example(network, spec)
     # A network that calls `view` on a feature map works in the default layout only.
-    for layout in (torch.channels_last, torch.contiguous_format):
+    layouts = [torch.channels_last, torch.contiguous_format]
+    if torch.backends.mps.is_available():  # On Apple's GPUs, channels-last gives batch norm wrong gradients.
+        layouts.remove(torch.channels_last)
+    for layout in layouts:
         try:
             network.to(memory_format=layout)
             with evaluating(network):

@@ -18,7 +18,7 @@ from lightning_recipes.base.cache import CacheFile, CacheNotWritable, digest, fi
 from lightning_recipes.base.console import progress, say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.paths import cache_folder
-from lightning_recipes.base.workers import in_workers, usable_cores
+from lightning_recipes.base.workers import in_workers, parallel_workers
 from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.table import Kind, ReadOptions, camera_number
 
@@ -310,7 +310,7 @@ def _built(entry: CacheEntry) -> ShardIndex | RecipeError:
 
 def _build(entries: Sequence[CacheEntry]) -> list[ShardIndex]:
     total, done, indexes = sum(entry.size for entry in entries), 0, []
-    workers = min(usable_cores(), len(entries)) if total >= _WORTH_WORKERS else 1
+    workers = min(parallel_workers(), len(entries)) if total >= _WORTH_WORKERS else 1
     with progress(
         total=total, desc=f"Indexing {entries[0].shard.parent.name}", unit="B", unit_scale=True, delay=2
     ) as bar:

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_recipes.base.errors import RecipeError, first_line
+from lightning_recipes.base.system import read_at
 from lightning_recipes.data.formats.index import Columns, Damage, Format, IndexWriter
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
@@ -89,14 +90,14 @@ def _records(descriptor: int, listed: np.ndarray | None) -> Iterator[tuple[int, 
     end, start, file_size = 0, 0, os.fstat(descriptor).st_size
     offsets = None if listed is None else iter(listed.data)
     while (start := end if offsets is None else next(offsets, -1)) >= 0 and (offsets or start < file_size):
-        head = os.pread(descriptor, _HEAD_BYTES, start)
+        head = read_at(descriptor, _HEAD_BYTES, start)
         flag, length, end = _frame(head, start, file_size, (_WHOLE, _FIRST))
         if flag == _WHOLE:
             yield start, end - start, length, head[_FRAME.size :]
             continue
         while flag != _LAST:
-            flag, _, end = _frame(os.pread(descriptor, _FRAME.size, end), end, file_size, (_MIDDLE, _LAST))
-        content = _content(os.pread(descriptor, end - start, start))
+            flag, _, end = _frame(read_at(descriptor, _FRAME.size, end), end, file_size, (_MIDDLE, _LAST))
+        content = _content(read_at(descriptor, end - start, start))
         yield start, end - start, len(content), content
 
 

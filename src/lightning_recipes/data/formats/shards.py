@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -14,6 +13,7 @@ import numpy as np
 
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError, first_line, format_truncated
+from lightning_recipes.base.system import open_descriptor, open_file_limit, read_at
 from lightning_recipes.base.text import read_text
 from lightning_recipes.data.formats.index import (
     NO_CAMERA,
@@ -32,19 +32,18 @@ from lightning_recipes.data.labels.sheets import NoColumn
 from lightning_recipes.data.listing import FileList, ImageList, Joined
 from lightning_recipes.data.table import ReadOptions, SampleTable, as_cell
 
-_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-_MOST_OPEN = min(_LIMIT // 4, 4096) if _LIMIT > 0 else 4096
+_MOST_OPEN = min((open_file_limit() or 2**14) // 4, 4096)
 _CAPTION_SPACES = 4
 _INFO_FILES = ("_info.json", "info.json")
 _NAME_KEYS = ("classes", "class_names", "label_names", "names", "labels", "class_to_idx")
 
 
 class _File:
-    """It closes with its last user. Reads name their position, so threads and forked workers can share it."""
+    """A descriptor that closes with its last user."""
 
     def __init__(self, path: str) -> None:
         self.descriptor = -1
-        self.descriptor = os.open(path, os.O_RDONLY)
+        self.descriptor = open_descriptor(path)
 
     def __del__(self, close: Any = os.close) -> None:
         if self.descriptor >= 0:
@@ -81,7 +80,7 @@ class _Shard(ImageList):
         path = entry.copy.path if self.is_copied else entry.shard
         try:
             file = _opened(os.fspath(path), self._size)
-            if len(stored := os.pread(file.descriptor, size, start)) < size:
+            if len(stored := read_at(file.descriptor, size, start)) < size:
                 raise Damage("has changed since it was indexed")
             return entry.kind.unpack(stored)
         except (OSError, Damage) as error:

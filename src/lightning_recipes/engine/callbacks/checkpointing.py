@@ -16,7 +16,7 @@ from pytorch_lightning.callbacks import Checkpoint, Timer
 from lightning_recipes.base import internals, ranks
 from lightning_recipes.base.atomic import PARTIAL, atomic_copy
 from lightning_recipes.base.errors import Interrupted, RecipeError, nearest
-from lightning_recipes.base.workers import STOP_SIGNALS
+from lightning_recipes.base.system import CHILD_SIGNALS, STOP_SIGNALS
 from lightning_recipes.core import steps
 from lightning_recipes.core.scoring import Records
 from lightning_recipes.engine.callbacks.nonfinite import NonFiniteGuard
@@ -137,9 +137,6 @@ def _shards_of(path: Path) -> str | None:
         return None
 
 
-_CHILD_SIGNALS = [signal.SIGCHLD] if hasattr(signal, "SIGCHLD") else []
-
-
 class CheckpointSchedule(Checkpoint):
     """Saves and stops between steps, after any validation that is due, so that a resume never repeats or loses one.
 
@@ -245,7 +242,7 @@ class CheckpointSchedule(Checkpoint):
         overran = bool(self.epochs and step > self.epochs * self.checkpointer.steps_per_epoch)
         # torch reports a dead loader worker from a signal handler, which would break into the save and pass for a
         # damaged file. The loader notices by itself too.
-        with signal_handler(_CHILD_SIGNALS, lambda *_: None):
+        with signal_handler(CHILD_SIGNALS, lambda *_: None):
             self.checkpointer.save(trainer, names, scores or {}, complete=trainer.should_stop or overran)
             self.saved_at = time.monotonic()
             self.after_save()

@@ -7,6 +7,8 @@ import torch
 
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import fastest_precision
+from lightning_recipes.base.system import HAS_PROCESS_GROUPS
+from lightning_recipes.base.workers import usable_cores
 from lightning_recipes.schema.trainer import TrainerConfig
 
 
@@ -53,7 +55,7 @@ def choose_hardware(trainer: TrainerConfig) -> Hardware:
         raise RecipeError(f"trainer.accelerator={trainer.accelerator}, but PyTorch finds no such GPU here.")
 
     asked, nodes = trainer.devices, trainer.num_nodes
-    count = gpus.get(accelerator, 1)
+    count = gpus.get(accelerator, 1) if HAS_PROCESS_GROUPS else 1
     if started_as_rank():
         count = int(os.environ["LOCAL_WORLD_SIZE"])
         nodes = int(os.environ["WORLD_SIZE"]) // count
@@ -75,6 +77,10 @@ def choose_hardware(trainer: TrainerConfig) -> Hardware:
         raise RecipeError(f"trainer.devices={asked}, but PyTorch finds {gpus[accelerator]} GPU(s) here.")
     if accelerator == "cpu" and isinstance(asked, list):
         raise RecipeError(f"trainer.devices={asked} lists GPUs, and this job runs on the CPU. Give a count.")
+    if len(devices) * nodes > 1 and not HAS_PROCESS_GROUPS:
+        raise RecipeError("On Windows a job runs on one device. Set trainer.devices=1, or use WSL for several.")
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
+        torch.set_num_threads(usable_cores())  # torch counts the machine's cores, whatever a container's quota.
     precision = fastest_precision(accelerator) if trainer.precision == "auto" else trainer.precision
     return Hardware(accelerator, tuple(devices), nodes, precision, trainer.rank_timeout_minutes)
 

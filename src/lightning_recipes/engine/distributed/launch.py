@@ -29,9 +29,9 @@ import torch.distributed as dist
 
 from lightning_recipes.base import ranks
 from lightning_recipes.base.errors import Interrupted, RecipeError, first_line
-from lightning_recipes.base.memory import keep_freed_memory
+from lightning_recipes.base.system import STOP_SIGNALS, keep_freed_memory, kill_group
 from lightning_recipes.base.targets import searched_folders
-from lightning_recipes.base.workers import STOP_SIGNALS, usable_cores
+from lightning_recipes.base.workers import usable_cores
 from lightning_recipes.engine.distributed.hardware import Hardware, started_as_rank
 from lightning_recipes.engine.distributed.watchdog import GRACE_SECONDS, watching
 from lightning_recipes.engine.process import requeuing_after_save, signal_handler
@@ -107,8 +107,7 @@ def _supervise(hardware: Hardware, work: Callable[..., T], arguments: tuple[Any,
             codes = _wait(processes)
         finally:
             for process in processes:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                kill_group(process.pid)
                 process.communicate()
         return _outcome(folder, codes)
 
@@ -174,7 +173,7 @@ def _outcome(folder: Path, codes: list[int | None]) -> Any:
 def _die_with_parent() -> None:
     """Kills this rank when its parent ends. The parent holds our standard input open and never writes to it."""
     os.read(0, 1)
-    os.killpg(0, signal.SIGKILL)
+    kill_group()
 
 
 def _stop_with_torchrun(agent: int) -> None:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from lightning_recipes.base import ranks
 from lightning_recipes.base.errors import Interrupted, RecipeError, format_truncated
-from lightning_recipes.base.workers import STOP_SIGNALS
+from lightning_recipes.base.system import STOP_SIGNALS
 from lightning_recipes.engine.process import received_signals
 
 GRACE_SECONDS = 8

@@ -25,6 +25,7 @@ from lightning_recipes.base.cache import file_stamp
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import Damaged, RecipeError, first_line, refuse_newer
 from lightning_recipes.base.outputs import csv_header, file_start, prepare_outputs
+from lightning_recipes.base.system import CAN_REPLACE_OPEN_FILES
 from lightning_recipes.base.text import to_json, unescaped, write_text
 from lightning_recipes.core.writing import TABLE, VECTORS, holds_embeddings, write_embeddings
 from lightning_recipes.data.listing import spread
@@ -214,6 +215,7 @@ def _read(folder: Path, vectors: Path, table: Path, manifest: Path) -> Saved:
         refuse_newer(folder, content["format_version"], FORMAT_VERSION)
         described = Manifest.model_validate(content)
     mapped, columns = np.lib.format.open_memmap(vectors, "r"), _read_table(table)
+    mapped = mapped if CAN_REPLACE_OPEN_FILES else np.array(mapped)
     if mapped.ndim != 2 or mapped.dtype.kind != "f" or len(mapped) != len(columns[0]):
         raise ValueError(f"{TABLE} has {len(columns[0]):,} rows, and {VECTORS} is {mapped.dtype} {list(mapped.shape)}")
     entries = Entries(Vectors.of(mapped), *columns)

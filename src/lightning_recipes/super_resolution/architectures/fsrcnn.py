@@ -3,6 +3,7 @@
 import math
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from lightning_recipes.core.saving import constructor_arguments
 from lightning_recipes.super_resolution.pixels.resize import Bicubic
@@ -23,6 +24,21 @@ class LumaMSELoss(nn.Module):
         return 255**2 * luma(outputs - targets).square().mean()
 
 
+class _Deconvolution(nn.ConvTranspose2d):
+    """The 9×9 transposed convolution to one plane, computed at the input's size: on a CPU, several times as fast."""
+
+    def __init__(self, width: int, scale: int) -> None:
+        super().__init__(width, 1, 9, stride=scale, padding=4, output_padding=scale - 1)
+        self.scale, self.reach = scale, math.ceil(4 / scale)
+
+    def forward(self, features: Tensor, output_size: None = None) -> Tensor:  # type: ignore[override]
+        scale, taps, before = self.scale, 2 * self.reach + 1, self.scale * self.reach - 4
+        # Each of an input pixel's scale² outputs takes every scale-th tap of the kernel.
+        padded = functional.pad(self.weight, (before, taps * scale - 9 - before) * 2)
+        kernels = padded.reshape(-1, taps, scale, taps, scale).permute(2, 4, 0, 1, 3).flatten(0, 1).flip(2, 3)
+        return functional.pixel_shuffle(functional.conv2d(features, kernels, padding=self.reach), scale) + self.bias
+
+
 class FSRCNN(nn.Module):
     """Dong et al. (2016), whose d, s and m are `width`, `narrow` and `blocks`. It leaves colour to bicubic."""
 
@@ -35,7 +51,7 @@ class FSRCNN(nn.Module):
         self.body = nn.Sequential()
         for before, after, kernel in layers:
             self.body.extend([nn.Conv2d(before, after, kernel, padding=kernel // 2), nn.PReLU(after)])
-        self.tail = nn.ConvTranspose2d(width, 1, 9, stride=scale, padding=4, output_padding=scale - 1)
+        self.tail = _Deconvolution(width, scale)
         for name, parameter in self.named_parameters():
             if name.endswith("bias"):
                 nn.init.zeros_(parameter)
@@ -43,7 +59,7 @@ class FSRCNN(nn.Module):
                 nn.init.kaiming_normal_(parameter, a=0.25)
         nn.init.normal_(self.tail.weight, std=0.001)
         self.bicubic = Bicubic(scale, channels)
-        self.reach = 2 + blocks + math.ceil(4 / scale)
+        self.reach = 2 + blocks + self.tail.reach
 
     def forward(self, images: Tensor) -> Tensor:
         # The layers work on values near 1. Adding one amount to all channels changes luma, and leaves the colour.
