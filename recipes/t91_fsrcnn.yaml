@@ -3,7 +3,7 @@
 #
 # Source:    Dong et al., "Accelerating the Super-Resolution Convolutional Neural Network" (2016): its network, data,
 #            copies and loss. It trains with SGD for days; this has Muon, and mirrors the patches too
-# Command:   python train.py recipe=t91_fsrcnn data.root=/data/T91 data.test_root=/data/Set5
+# Command:   python train.py recipe=t91_fsrcnn data.root=/data/T91 data.val_root=/data/Set5
 # Published: 36.94 dB on Set5 at ×2
 # Proof:     trained (docs/benchmarks.md)
 # Cost:      COST
@@ -29,15 +29,15 @@ loss:
 
 optimizer:
   name: muon
-  lr: 0.003
+  lr: 0.008
   momentum: 0.9
 
 schedule:
   warmup: 300
 
 trainer:
-  max_steps: 24000
-  val_check_interval: 4000
+  max_steps: 30000
+  val_check_interval: 10000
   precision: 32  # With no skip connection, the layers carry whole pixel values.
 
 checkpointing:

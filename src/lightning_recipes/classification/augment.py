@@ -9,10 +9,11 @@ On a GPU, and with DALI, the second stage runs on the batch from the same draws:
 
 import math
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from timm.data import rand_augment_transform, str_to_pil_interp
 from timm.data.mixup import cutmix_bbox_and_lam
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, v2
@@ -125,11 +126,18 @@ def _operations(
     jitter: float, policy: str | None, magnitude: int, interpolation: str, fill: tuple[int, ...]
 ) -> list[v2.Transform]:
     # Pillow has no Lanczos filter for rotations and shears.
-    shared = {"interpolation": InterpolationMode(interpolation.replace("lanczos", "bicubic")), "fill": fill}
+    shared: dict[str, Any] = {
+        "interpolation": InterpolationMode(interpolation.replace("lanczos", "bicubic")),
+        "fill": fill,
+    }
     policies = {
         "autoaugment": v2.AutoAugment(v2.AutoAugmentPolicy.IMAGENET, **shared),
         "randaugment": v2.RandAugment(magnitude=magnitude, **shared),
         "trivialaugment": v2.TrivialAugmentWide(**shared),
+        "timm_randaugment": rand_augment_transform(
+            f"rand-m{magnitude}-mstd0.5-inc1",
+            {"img_mean": fill, "interpolation": str_to_pil_interp(shared["interpolation"].value)},
+        ),
     }
     return [*([v2.ColorJitter(jitter, jitter, jitter)] if jitter else []), *([policies[policy]] if policy else [])]
 
@@ -142,7 +150,7 @@ def _eraser(chance: float, fill: tuple[int, ...]) -> v2.RandomErasing:
 def for_training(
     source: ImageSource, spec: InputSpec, config: AugmentConfig, progress: float = 1.0, name: str | None = None
 ) -> Tensor:
-    """All that a loader does to an image. It draws from torch's generator."""
+    """All that a loader does to an image. It draws from the global generators."""
     return distort(crop_and_flip(source, spec, config, crop_size(spec, config, progress), name), spec, config)
 
 

@@ -17,7 +17,7 @@ DIRECTIONS: dict[str, Literal["min", "max"]] = {"top1": "max", "top5": "max", "b
 TAG_DIRECTIONS: dict[str, Literal["min", "max"]] = {"map": "max", "f1": "max", "loss": "min"}
 
 Share = Annotated[float, Field(gt=0, le=1)]
-_RANDAUGMENT = Needs("without augment.policy=randaugment", lambda keys: keys.policy == "randaugment")
+_RANDAUGMENT = Needs("without augment.policy=randaugment", lambda keys: "randaugment" in str(keys.policy))
 _MIXES = Needs("without augment.mixup or augment.cutmix", lambda keys: keys.mixup or keys.cutmix)
 
 
@@ -74,10 +74,10 @@ class AugmentConfig(Section):
     """The side of a training crop, as a multiple of `data.image_size`."""
     start_scale: Share | None = None
     """The same at the first step. Crops then grow in stages, and are full for the last quarter of the run."""
-    policy: Literal["autoaugment", "randaugment", "trivialaugment"] | None = None
-    """torchvision's AutoAugment (the ImageNet policy), RandAugment or TrivialAugmentWide."""
+    policy: Literal["autoaugment", "randaugment", "trivialaugment", "timm_randaugment"] | None = None
+    """torchvision's AutoAugment (the ImageNet policy), RandAugment or TrivialAugmentWide; or DeiT's RandAugment."""
     magnitude: Annotated[int, Field(ge=0, le=30), _RANDAUGMENT] = 9
-    """`randaugment`: the strength of its two operations, from 0 to 30."""
+    """`randaugment`: the strength of its two operations, from 0 to 30. timm's scale ends at 10."""
     jitter: Fraction = 0.0
     """Brightness, contrast and saturation are each multiplied by up to 1 ± this."""
     erasing: Fraction = 0.0
@@ -96,6 +96,11 @@ class AugmentConfig(Section):
     @property
     def flip_chance(self) -> float:
         return 0.5 if self.flip == "alternate" else self.flip
+
+    @property
+    def needs_workers(self) -> bool:
+        """Whether it has operations that only run on one image at a time."""
+        return self.policy == "timm_randaugment"
 
     @model_validator(mode="after")
     def _crops_grow(self) -> "AugmentConfig":

@@ -81,8 +81,8 @@ class ClassificationDataModule(SplitDataModule):
         super().__init__(config, seed)
         self.spec = spec_for(config, InputSpec.model_validate(spec or {}))
         self.augment = checked(AugmentConfig, augment, "augment.")
-        if config.on_device and "train" in splits:
-            on_device.check_augment(self.augment)
+        if "train" in splits:
+            _check_augment(config, self.augment)
         self._pixels: dict[tuple[str, torch.device], Tensor] = {}
         source = ClassificationSplits(config, saved_split, test_as_val)
         source.trained_before = origin.split.trained if origin and origin.split else None
@@ -156,7 +156,7 @@ class ClassificationDataModule(SplitDataModule):
         return super().loader(samples, draws)
 
     def _distorts_batches(self, augment: AugmentConfig | None) -> bool:
-        if not (augment and distorts(augment)):
+        if not augment or not distorts(augment) or augment.needs_workers:
             return False
         # On a CPU, Pillow is faster on each image than torch is on the batch.
         return self._device().type == "cuda" if augment.batched == "auto" else augment.batched
@@ -179,6 +179,22 @@ class ClassificationDataModule(SplitDataModule):
     def summary(self) -> str:
         noun = "tags" if self.config.multi_label else "classes"
         return f"{TaskDataModule.summary(self)}, {len(self.classes):,} {noun}{self.origin}"
+
+
+def _check_augment(config: ClassificationDataConfig, augment: AugmentConfig) -> None:
+    """Refuses augmentation that the chosen loader cannot do."""
+    by_batch = {
+        "data.backend=dali": config.backend == "dali",
+        "data.on_device=true": config.on_device,
+        "augment.batched=true": augment.batched is True,
+    }
+    for key in (key for key, is_set in by_batch.items() if is_set and augment.needs_workers):
+        raise RecipeError(f"augment.policy={augment.policy} runs on one image at a time, so it cannot go with {key}.")
+    if config.on_device and (augment.shift is None or augment.train_scale != 1 or augment.start_scale):
+        raise RecipeError(
+            "data.on_device keeps each image as it is scored, so it cannot take crops of other sizes. Set "
+            "augment.shift=N (0 for none), augment.train_scale=1 and augment.start_scale=null, or data.on_device=false."
+        )
 
 
 def take_inventory(config: ClassificationDataConfig, validates: bool, test_as_val: bool) -> Inventory:

@@ -32,14 +32,6 @@ from lightning_recipes.schema.spec import InputSpec
 _ERASING_ATTEMPTS = 10  # As in torchvision.
 
 
-def check_augment(config: AugmentConfig) -> None:
-    if config.shift is None or config.train_scale != 1 or config.start_scale:
-        raise RecipeError(
-            "data.on_device keeps each image as it is scored, so it cannot take crops of other sizes. Set "
-            "augment.shift=N (0 for none), augment.train_scale=1 and augment.start_scale=null, or data.on_device=false."
-        )
-
-
 def load_pixels(samples: ClassSamples, device: torch.device, sharers: int = 1) -> Tensor:
     """Returns a set as scoring sees it, N×H×W×C. `sharers` processes keep a copy in this machine's memory."""
     assert samples.spec.size is not None

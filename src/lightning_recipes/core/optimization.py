@@ -167,6 +167,8 @@ class OptimizerAndSchedule(dict[str, Any]):
 def learning_rate(schedule: ScheduleConfig, peak: float, step: float, total: float, unit: float) -> float:
     """Returns the rate of update `step`, counted from 0, of `total`. A span of 1 in the schedule is `unit` steps."""
     warmup = round(schedule.warmup * unit)
+    if schedule.name == "deit":  # Its script sets an epoch's rate when that epoch is over.
+        step = max(0, step - unit)
     if step < warmup:
         return schedule.warmup_lr + (peak - schedule.warmup_lr) * step / warmup
     if schedule.name in ("constant", None):
@@ -177,8 +179,9 @@ def learning_rate(schedule: ScheduleConfig, peak: float, step: float, total: flo
         period = schedule.period or total / unit / 3
         drops = sum(now >= at for at in schedule.milestones) if schedule.milestones else now // period
         return peak * schedule.factor**drops
-    done = min(1.0, (step - warmup) / max(1, total - warmup))
-    left = (1 + math.cos(math.pi * done)) / 2 if schedule.name == "cosine" else (1 - done) ** schedule.power
+    start = 0 if schedule.name == "deit" else warmup
+    done = min(1.0, (step - start) / max(1, total - start))
+    left = (1 - done) ** schedule.power if schedule.name == "polynomial" else (1 + math.cos(math.pi * done)) / 2
     return schedule.final_lr + (peak - schedule.final_lr) * left
 
 
@@ -249,13 +252,15 @@ def build_scheduler(
     if math.isinf(unit) and (config.warmup or config.name == "step"):
         warn("The loader has no length, so the schedule's epochs cannot be counted. Set the Trainer's max_steps.")
         config = ScheduleConfig()
-    if math.isinf(total) and config.name in ("cosine", "polynomial"):
+    if math.isinf(total) and config.name in ("cosine", "polynomial", "deit"):
         warn(f"The run has no known length, so the {config.name} schedule stays at its peak. Set max_steps.")
     unit = 1 if math.isinf(unit) else unit
-    return {
-        "scheduler": Schedule(optimizer, lambda step: learning_rate(config, peak(), step, total, unit), peak),
-        "interval": "step",
-    }
+    held = steps.steps_per_epoch(trainer) if config.interval == "epoch" else math.inf
+
+    def rate(step: float) -> float:
+        return learning_rate(config, peak(), step if math.isinf(held) else step - step % held, total, unit)
+
+    return {"scheduler": Schedule(optimizer, rate, peak), "interval": "step"}
 
 
 def scheduler_call(config: ScheduleConfig) -> tuple[Callable[..., LRScheduler], dict[str, Any]]:

@@ -85,12 +85,12 @@ class ScheduleConfig(Replaceable):
 
     shared_keys: ClassVar = ("warmup", "warmup_lr")
 
-    name: Literal["constant", "step", "polynomial", "cosine"] | None = "constant"
-    """How the rate falls after the warm-up."""
+    name: Literal["constant", "step", "polynomial", "cosine", "deit"] | None = "constant"
+    """How the rate falls after the warm-up. `deit` is a cosine over the whole run, one epoch late, as in DeiT."""
     target: str | None = Field(default=None, alias="_target_")
     """Any torch scheduler, in place of `name`. Other keys go to its constructor."""
     interval: Literal["step", "epoch"] | None = None
-    """`_target_`: how often it advances. By default each epoch, or each step under `trainer.max_steps`."""
+    """How often the rate changes. By default each step, but each epoch for a `_target_` under `trainer.max_epochs`."""
     warmup: Duration = 0
     """The span of a linear rise from `warmup_lr` to `optimizer.lr`."""
     warmup_lr: Annotated[NonNegativeFloat, Needs("without schedule.warmup", lambda keys: keys.warmup)] = 0.0
@@ -103,8 +103,8 @@ class ScheduleConfig(Replaceable):
     """`step`: the multiplier."""
     power: Annotated[PositiveFloat, _for_schedules("polynomial")] = 2.0
     """`polynomial`: the exponent."""
-    final_lr: Annotated[NonNegativeFloat, _for_schedules("cosine", "polynomial")] = 0.0
-    """`polynomial` and `cosine`: the rate at the end."""
+    final_lr: Annotated[NonNegativeFloat, _for_schedules("cosine", "polynomial", "deit")] = 0.0
+    """`polynomial`, `cosine` and `deit`: the rate at the end."""
 
     @classmethod
     def keys_kept_on_override(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,8 +120,6 @@ class ScheduleConfig(Replaceable):
             if self.warmup:
                 raise ValueError("schedule.warmup is for our own schedules, and schedule._target_ sets every rate.")
             return self
-        if self.interval:
-            raise ValueError("schedule.interval needs schedule._target_: our own schedules advance at each step.")
         if self.milestones and self.period:
             raise ValueError("Give either schedule.milestones or schedule.period, not both.")
         if self.name != "step" and (self.milestones or self.period):
