@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
-.PHONY: install demo test lint soak slow-check slurm-check gpu-wheels gpu-check compat-check compat-oldest compat-newest
+.PHONY: install demo test lint soak slow-check slurm-check gpu-wheels gpu-check reproduce compat-check compat-oldest compat-newest
 
 install: $(INSTALLED)
 
@@ -59,12 +59,17 @@ gpu-check:
 	PYTHONPATH="$(CURDIR)/src:$$site$(if $(PACKAGES),:$(abspath $(PACKAGES)))$${PYTHONPATH:+:$$PYTHONPATH}" \
 		$(PYTHON) -m benchmarks.gpu.check $(ARGS)
 
+# DATA holds the data sets and repositories that docs/benchmarks.md lists.
+reproduce: install
+	$(BIN)/python -m benchmarks.published.reproduce "$(or $(DATA),$(error Name the data: make reproduce DATA=FOLDER))" $(ARGS)
+
 # The built wheel, on the oldest Python with the lowest versions that setup.cfg allows, and on the newest with the latest.
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
 UV = $(BIN)/uv --quiet
-QUICK_TESTS = tests/base tests/core tests/released tests/test_platforms.py tests/test_recipes.py \
-	tests/commands/test_export_of_each_task.py tests/data/test_decoding.py tests/networks/test_hub.py
+QUICK_TESTS = tests/base/test_internals.py tests/core tests/released tests/data/test_decoding.py tests/data/test_depth.py \
+	tests/classification/test_batch_augment.py tests/classification/test_on_device.py tests/networks/test_hub.py \
+	tests/super_resolution/test_pixels.py tests/commands/test_export_of_each_task.py
 
 compat-check: compat-oldest compat-newest
 compat-oldest: ENVIRONMENT = --python "$(OLDEST_PYTHON)"

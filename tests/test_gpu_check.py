@@ -13,15 +13,17 @@ from support.runs import REPOSITORY
 @pytest.fixture
 def gpu_check(monkeypatch):
     monkeypatch.syspath_prepend(REPOSITORY)
-    from benchmarks.gpu import check
+    from benchmarks.gpu import one_device
 
-    return check
+    return one_device
 
 
 def test_every_check_runs_shortened():
     with Job(prepare=partial(run_script, "benchmarks.gpu.check", "--short")) as job:
         assert job.wait() == [0], Path("job.log").read_text()
-    assert Path("job.log").read_text().rpartition("| --- |")[2].count("| passed |") >= 18
+    table = Path("job.log").read_text().rpartition("| --- |")[2]
+    assert table.count("| passed |") >= 30
+    assert "| skipped |" not in table.replace("DALI | skipped |", "")
 
 
 def test_each_demo_is_held_to_its_score(gpu_check):

@@ -4,22 +4,23 @@ import shutil
 import subprocess
 import sys
 
+from lightning_recipes import __version__
 from support.runs import REPOSITORY
 
 
 def test_the_wheel_is_complete_and_trains_the_demo_from_any_folder(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("src", "recipes", "conf"):
-        shutil.copytree(
-            REPOSITORY / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__", "*.egg-info")
-        )
-    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copytree(REPOSITORY / name, source / name, ignore=shutil.ignore_patterns("__pycache__", "*.egg-info"))
+    for name in ("setup.cfg", "setup.py", "pyproject.toml", "README.md"):
         shutil.copy(REPOSITORY / name, source)
     shipped = [path.relative_to(source / "src") for path in source.glob("src/**/*.*")]
     shipped += ["lightning_recipes" / path.relative_to(source) for path in source.glob("[rc]*/**/*.yaml")]
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([*pip, "--target", site, source], check=True)
     assert [str(path) for path in shipped if not (site / path).is_file()] == []
+
+    assert (site / f"lightning_recipes-{__version__}.dist-info").is_dir()
 
     shutil.rmtree(source)
     environment = os.environ | {"PYTHONPATH": str(site)}

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import MaxMetric
 from torchvision.transforms import v2
 
+from lightning_recipes import RecipeError
 from lightning_recipes.base import internals, ranks
 from support.runs import on_each
 from support.tasks import own_trainer
@@ -156,3 +157,11 @@ def test_spandrel_tells_how_it_calls_a_network():
 
     assert internals.special_call(described()) is None
     assert internals.special_call(described(call_fn=on_each)) is on_each
+
+
+def test_a_part_that_is_gone_names_the_library(monkeypatch):
+    monkeypatch.delattr(torch, "_assert_async")
+    with pytest.raises(RecipeError, match=r"(?s)torch 2\.\S+ has changed a private part.*_assert_async.*Install torch"):
+        internals.assert_on_device(torch.tensor(True), "")
+    with pytest.raises(RecipeError, match=r"torchvision \S+ has changed"):
+        internals.policy_draws(nn.Identity(), torch.zeros(3, 4, 4))

@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
+from lightning_recipes import RecipeError
 from lightning_recipes.classification import batch_augment
 from lightning_recipes.classification.augment import distort, shift_and_flip
 from lightning_recipes.classification.config import AugmentConfig
@@ -68,10 +69,25 @@ def test_the_torch_loader_gives_the_same_samples_either_way(more, colours):
     assert samples(colours, augment=MIXUP | more | {"batched": True}, workers=2)["image"].equal(batched["image"])
 
 
-def test_any_device_but_a_cpu_distorts_the_batch_itself(colours, monkeypatch):
-    data = ClassificationDataModule(colours, augment=MIXUP, batch_size=4, image_size=24, workers=0)
-    monkeypatch.setattr(data, "_device", lambda: torch.device("meta"))
-    monkeypatch.setattr("lightning_recipes.classification.samples.distort", None)
-    batch = next(iter(data.train_dataloader()))
-    assert (batch["image"].device.type, batch.keys()) == ("meta", {"image", "label", "index", "set"})
-    assert next(iter(data.val_dataloader()[0]))["image"].device.type == "cpu"
+@pytest.mark.parametrize(
+    ("device", "keys", "place"),
+    [
+        ("cuda", {}, "cuda"),
+        ("cuda", {"policy": "timm_randaugment"}, None),
+        ("mps", {}, None),
+        ("mps", {"batched": True}, "cpu"),
+        ("cpu", {}, None),
+    ],
+)
+def test_only_cuda_distorts_the_batch_itself(device, keys, place, colours, monkeypatch):
+    data = ClassificationDataModule(colours, augment=MIXUP | keys, batch_size=4, image_size=24, workers=0)
+    monkeypatch.setattr(data, "_device", lambda: torch.device(device))
+    assert getattr(data.train_dataloader(), "device", None) == (place and torch.device(place))
+    assert not hasattr(data.val_dataloader()[0], "device")
+
+
+@pytest.mark.parametrize("keys", [{"augment": {"batched": True}}, {"on_device": True}])
+def test_a_policy_that_no_batch_can_get_is_refused(keys, colours):
+    augment = keys.get("augment", {}) | {"policy": "timm_randaugment", "shift": 0}
+    with pytest.raises(RecipeError, match="one image at a time"):
+        ClassificationDataModule(colours, **keys | {"augment": augment})

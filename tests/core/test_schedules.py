@@ -2,9 +2,11 @@ import math
 
 import pytest
 import torch
+from timm.scheduler import CosineLRScheduler
 from torch import nn
 from torch.optim import lr_scheduler
 
+from lightning_recipes import load_recipe
 from lightning_recipes.core.optimization import build_optimizer, learning_rate, parameter_groups
 from lightning_recipes.schema.optimizer import OptimizerConfig, ScheduleConfig
 from support.classification import train_tiny
@@ -73,3 +75,17 @@ def test_decay_spares_biases_and_norms_whatever_they_are_called(name):
         parameter.grad = torch.zeros_like(parameter)
     optimizer.step()
     assert [key for key, parameter in network.named_parameters() if (parameter != 1).any()] == ["bn.weight"]
+
+
+def test_a_rate_can_be_held_for_each_epoch(colours):
+    run = train_tiny(colours, trainer__log_every_n_steps=1, schedule__warmup=0, schedule__interval="epoch")
+    assert [row["train/lr"] for row in logged(run)] == pytest.approx([0.1] * 4 + [0.05] * 4)
+
+
+def test_deits_schedule_is_timms_when_that_is_stepped_after_each_epoch():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=1e-3)
+    theirs = CosineLRScheduler(optimizer, 300, lr_min=1e-5, warmup_t=5, warmup_lr_init=1e-6)
+    ours = load_recipe("imagenet_deit").schedule
+    for epoch in range(300):
+        assert learning_rate(ours, 1e-3, 7 * epoch, 7 * 300, 7) == pytest.approx(optimizer.param_groups[0]["lr"])
+        theirs.step(epoch)

@@ -1,12 +1,15 @@
 """Sound files are read whatever their metadata, and others are refused for the true reason."""
 
 import base64
+import io
 import struct
+import sys
 import zlib
 
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from lightning_recipes import RecipeError
@@ -47,6 +50,13 @@ HEIC = base64.b64decode(
 )
 
 
+def test_only_a_heic_file_needs_its_decoder(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pi_heif", None)
+    assert read_image(as_file(photo(0))).size
+    with pytest.raises(RecipeError, match=r"decoder is missing.*pi_heif"):
+        read_image(HEIC)
+
+
 def test_heic_is_read_and_turned_once():
     pixels = np.asarray(read_image(HEIC), int)
     assert pixels.shape == (32, 16, 3)
@@ -56,6 +66,7 @@ def test_heic_is_read_and_turned_once():
 TAGS = {256: 8, 257: 8, 258: 16, 259: 1, 262: 1, 273: 200, 277: 13, 278: 8, 279: 1664}
 ENTRIES = b"".join(struct.pack("<HHIH2x", tag, 3, 1, value) for tag, value in TAGS.items())
 THIRTEEN_BANDS = b"II*\0" + struct.pack("<IH", 8, len(TAGS)) + ENTRIES + bytes(2000)
+tifffile.imwrite(FLOATS := io.BytesIO(), np.zeros((8, 8, 3), np.float32), photometric="rgb")
 LONG = zlib.compress(b"x" * 3_000_000)
 
 
@@ -101,7 +112,7 @@ def test_a_jpeg_may_lack_its_end_marker_but_none_of_its_pixels(options):
             THIRTEEN_BANDS,
             "13 bands of 16-bit integers",
         ),
-        (imagecodecs.tiff_encode(np.zeros((8, 8, 3), np.float32), photometric="rgb"), "3 bands of 32-bit floats"),
+        (FLOATS.getvalue(), "3 bands of 32-bit floats"),
         (imagecodecs.jpeg8_encode(np.zeros((8, 8), np.uint16), bitspersample=12), "JPEG file .*12-bit"),
         (imagecodecs.jpegxl_encode(PIXELS), "JPEG XL"),
         (imagecodecs.jpeg2k_encode(PIXELS), "JPEG 2000"),

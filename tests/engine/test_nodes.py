@@ -74,7 +74,7 @@ def test_a_layout_that_cannot_work_is_refused_with_its_cause(step, cause, monkey
 @pytest.mark.parametrize(
     ("step", "devices", "nodes", "each"),
     [
-        (None, 1, 1, 63),
+        (None, 1, 1, 16),
         (None, 8, 1, 7),
         ({"STEP_NUM_TASKS": 1, "CPUS_PER_TASK": 32}, 8, 1, 3),
         ({"STEP_NUM_TASKS": 2, "CPUS_PER_TASK": 32}, 8, 2, 3),

@@ -6,10 +6,12 @@ code, in the workers too. The other arguments name the demos to run, and `--no-w
 
 import multiprocessing
 import os
+import pkgutil
 import signal
 import sys
 import tempfile
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -22,6 +24,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+import lightning_recipes
 from lightning_recipes import Interrupted, export, load, predict, train
 from lightning_recipes.core.module import TaskModule
 
@@ -61,6 +64,9 @@ def check(name):
     assert len(load(unbroken.dir).predict(photos)) == 2
 
 
+for found in pkgutil.walk_packages(lightning_recipes.__path__, "lightning_recipes."):
+    if not found.name.endswith("__main__"):
+        import_module(found.name)
 multiprocessing.set_start_method("spawn")
 home = Path.cwd()
 for demo in [word for word in sys.argv[1:] if word in OUTPUTS] or OUTPUTS:

@@ -57,13 +57,13 @@ class DeviceLoader:
     """Yields batches with `image` on the device. It has no workers."""
 
     def __init__(self, samples: ClassSamples, pixels: Tensor, draws: TrainBatchSampler | ScoreBatchSampler) -> None:
-        self.dataset, self.pixels, self.sampler = samples, pixels, draws
+        self.dataset, self.pixels, self.draws = samples, pixels, draws
 
     def __len__(self) -> int:
-        return len(self.sampler)
+        return len(self.draws)
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(self.batch, self.sampler)
+        return map(self.batch, self.draws)
 
     def batch(self, draw: BatchIndices) -> Batch:
         samples, indices = self.dataset, draw.indices.clip(0)  # Padding shows the first image.

@@ -1,5 +1,6 @@
 """Reading and writing images with their depth and alpha. In all else the rules are those of `data.images`."""
 
+import io
 import os
 import struct
 import zlib
@@ -137,17 +138,20 @@ def _mark() -> bytes:
 def _encode_deep(pixels: np.ndarray, profile: bytes | None, suffix: str) -> bytes:
     color, alpha = split_alpha(pixels)
     if suffix != ".png":
-        return bytes(
-            imagecodecs.tiff_encode(
-                pixels[..., 0] if pixels.shape[2] == 1 else pixels,
-                photometric="rgb" if color.shape[2] == 3 else "minisblack",
-                planarconfig="contig",
-                extrasample=None if alpha is None else "unassalpha",
-                compression="deflate",
-                iccprofile=profile,
-                software=SOFTWARE,
-            )
+        import tifffile  # imagecodecs cannot write a TIFF on Python 3.10.
+
+        tifffile.imwrite(
+            file := io.BytesIO(),
+            pixels[..., 0] if pixels.shape[2] == 1 else pixels,
+            photometric="rgb" if color.shape[2] == 3 else "minisblack",
+            planarconfig="contig" if pixels.shape[2] > 1 else None,
+            extrasamples=None if alpha is None else ["unassalpha"],
+            compression="zlib",
+            iccprofile=profile,
+            software=SOFTWARE,
+            metadata=None,
         )
+        return file.getvalue()
     encoded = bytes(imagecodecs.png_encode(pixels, level=3))
     # The encoder takes no metadata. Its chunks belong after the header, which is 33 bytes long.
     chunks = [b"iCCP" + b"ICC\0\0" + zlib.compress(profile)] if profile else []
