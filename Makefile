@@ -48,7 +48,7 @@ gpu-wheels:
 	@test ! -e "$(WHEELS)" || { echo "$(WHEELS) exists. Remove it, or name another folder with WHEELS=."; exit 1; }
 	@# Hydra's parser has no published wheel.
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$(WHEELS)" "antlr4-python3-runtime==4.9.*"
-	$(DOWNLOAD) "hydra-core~=1.3.2" "pydantic>=2.11" braceexpand chardet lazy-loader lmdb psutil
+	$(DOWNLOAD) "hydra-core~=1.3.2" "pydantic>=2.11" braceexpand chardet joblib lazy-loader lmdb psutil
 	$(DOWNLOAD) --no-deps imagecodecs pi-heif
 	@du -sh "$(WHEELS)"
 
@@ -66,7 +66,7 @@ reproduce: install
 # The built wheel, on the oldest Python with the lowest versions that setup.cfg allows, and on the newest with the latest.
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
-UV = $(BIN)/uv --quiet
+UV ?= $(BIN)/uv
 QUICK_TESTS = tests/base/test_internals.py tests/core tests/released tests/data/test_decoding.py tests/data/test_depth.py \
 	tests/classification/test_batch_augment.py tests/classification/test_on_device.py tests/networks/test_hub.py \
 	tests/super_resolution/test_pixels.py tests/commands/test_export_of_each_task.py
@@ -75,11 +75,11 @@ compat-check: compat-oldest compat-newest
 compat-oldest: ENVIRONMENT = --python "$(OLDEST_PYTHON)"
 compat-oldest: VERSIONS = --resolution lowest-direct
 compat-newest: ENVIRONMENT = --python "$(NEWEST_PYTHON)"
-compat-oldest compat-newest: install
+compat-oldest compat-newest: $(if $(filter $(BIN)/%,$(UV)),install)
 	rm -rf build/lib build/$@
-	$(UV) venv $(ENVIRONMENT) build/$@
-	$(UV) build --out-dir build/$@/dist
-	$(UV) pip compile --python build/$@ $(VERSIONS) setup.cfg --output-file build/$@/versions.txt > /dev/null
-	$(UV) pip install --python build/$@ --requirement build/$@/versions.txt build/$@/dist/*.whl hypothesis pandas pytest pytest-xdist
+	$(UV) --quiet venv $(ENVIRONMENT) build/$@
+	$(UV) --quiet build --out-dir build/$@/dist
+	$(UV) --quiet pip compile --python build/$@ $(VERSIONS) setup.cfg --output-file build/$@/versions.txt > /dev/null
+	$(UV) --quiet pip install --python build/$@ --requirement build/$@/versions.txt build/$@/dist/*.whl hypothesis pandas pytest pytest-xdist
 	PYTHONPATH=tests build/$@/bin/python -m support.demos
 	build/$@/bin/python -m pytest -n 2 --dist worksteal -o pythonpath=tests $(QUICK_TESTS)

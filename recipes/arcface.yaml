@@ -1,12 +1,13 @@
 # @package _global_
 # IResNet-50 with the ArcFace margin and a sampled head, for aligned 112×112 faces
 #
-# Source:    insightface's arcface_torch, configs/ms1mv3_r50.py in its revision of 20 epochs;
+# Source:    insightface's arcface_torch, configs/ms1mv3_r50.py at commit dfa209de (April 2022). Later revisions
+#            lower the rate linearly, as schedule.power=1 does.
 #            Deng et al., "ArcFace" (2019); An et al., "Partial FC" (2020)
 # Command:   python train.py recipe=arcface data.root=/data/ms1m-retinaface-t1 trainer.devices=8
 # Published: on MS1MV3, true accepts of 96.37% on IJB-C at a false-accept rate of 1e-4 (arcface_torch's README). That run
 #            used every class, as head.sample_rate=1 does; 0.2 is the rate of its recipes for larger sets
-# Measured:  nothing; this code has not trained on faces
+# Proof:     none; this code has not trained on faces
 # Cost:      about 101,000 steps on MS1MV3
 defaults:
   - /optimizer/sgd

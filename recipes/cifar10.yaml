@@ -4,7 +4,7 @@
 # Source:   the network and its one-cycle schedule follow Keller Jordan's airbench. That is twice to four times as
 #           wide, whitens by the data's own patches, uses Muon or SGD on larger batches, and averages six views to score
 # Command:  python train.py recipe=cifar10 data.root=/data/cifar10
-# Measured: top-1 0.80 from 10,000 of the 50,000 training images (docs/benchmarks.md)
+# Proof:    trained: top-1 0.80 from 10,000 of the 50,000 training images (docs/benchmarks.md)
 # Cost:     six minutes on two CPU cores for those
 defaults:
   - /data/cifar

@@ -3,7 +3,7 @@
 #
 # Source:   the digits of Alpaydin and Kaynak (UCI) that scikit-learn ships; every fifth is held out
 # Command:  python train.py recipe=demo_classify
-# Measured: top-1 above 0.97
+# Proof:    trained: top-1 above 0.97
 # Cost:     under a minute on two CPU cores
 defaults:
   - /optimizer/sgd

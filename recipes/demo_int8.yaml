@@ -3,7 +3,7 @@
 #
 # Source:   Guan et al., "In-Place Zero-Space Memory Protection for CNN" (2019), on the digits of demo_classify
 # Command:  python train.py recipe=demo_int8
-# Measured: top-1 above 0.97, with no large weight left
+# Proof:    trained: top-1 above 0.97, with no large weight left
 # Cost:     under a minute on two CPU cores
 defaults: [demo_classify, _self_]
 task: int8

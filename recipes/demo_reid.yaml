@@ -3,7 +3,7 @@
 #
 # Source:   generated: 60 identities to train on, and 40 others as queries and gallery
 # Command:  python train.py recipe=demo_reid
-# Measured: rank-1 above 0.9
+# Proof:    trained: rank-1 above 0.9
 # Cost:     under a minute on two CPU cores
 defaults:
   - /model/resnet18

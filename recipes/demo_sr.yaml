@@ -3,7 +3,7 @@
 #
 # Source:   44 drawings that are made on first use; 4 are held out
 # Command:  python train.py recipe=demo_sr data.scale=4
-# Measured: above bicubic at ×2, ×3, ×4 and ×8
+# Proof:    trained: above bicubic at ×2, ×3, ×4 and ×8
 # Cost:     under a minute on two CPU cores
 defaults:
   - /optimizer/adam

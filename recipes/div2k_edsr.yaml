@@ -4,7 +4,7 @@
 # Source:    Lim et al., "Enhanced Deep Residual Networks for Single Image Super-Resolution" (2017)
 # Command:   python train.py recipe=div2k_edsr data.root=/data/DIV2K data.val_root=/data/Set5
 # Published: 38.11 dB on Set5 at ×2, and 32.46 dB at ×4 after a warm start from ×2
-# Measured:  nothing; this code has not trained it to the end
+# Proof:     none; this code has not trained it to the end
 # Cost:      4.8 million patches: days on one GPU
 defaults:
   - /model/edsr

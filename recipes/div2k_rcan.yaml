@@ -5,7 +5,7 @@
 #            of zudi-lin/rcan-it runs it on four GPUs. It lists 3,550 images, where the two training sets have 3,450
 # Command:   python train.py recipe=div2k_rcan data.root=/data/DF2K data.val_root=/data/Set5
 # Published: 38.37 dB on Set5 at ×2, after the second stage
-# Measured:  speed only (docs/benchmarks.md); this code has not trained it to the end
+# Proof:     none; only its speed was measured (docs/benchmarks.md)
 # Cost:      41 million patches: days on several GPUs. On one, add trainer.accumulate_grad_batches=8
 defaults:
   - /model/rcan

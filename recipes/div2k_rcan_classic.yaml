@@ -4,7 +4,7 @@
 # Source:    Zhang et al., "Image Super-Resolution Using Very Deep Residual Channel Attention Networks" (2018)
 # Command:   python train.py recipe=div2k_rcan_classic data.root=/data/DIV2K data.val_root=/data/Set5
 # Published: 38.27 dB on Set5 at ×2, and 32.63 dB at ×4 after a warm start from ×2
-# Measured:  speed only (docs/benchmarks.md); this code has not trained it to the end
+# Proof:     none; only its speed was measured (docs/benchmarks.md)
 # Cost:      16 million patches: a week or more on one GPU
 defaults:
   - /model/rcan

@@ -5,7 +5,7 @@
 #            At ×3 and ×4 its batch is 128
 # Command:   python train.py recipe=div2k_rcan_stage2 init_from=RUN data.root=/data/DF2K data.val_root=/data/Set5
 # Published: 38.37 dB on Set5 at ×2
-# Measured:  nothing; this code has not trained it to the end
+# Proof:     none; this code has not trained it to the end
 # Cost:      5.8 million patches of 64×64: a quarter of the first stage's work
 defaults: [div2k_rcan, _self_]
 

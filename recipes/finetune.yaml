@@ -3,7 +3,7 @@
 #
 # Source:   the weights are timm's, from Wightman et al., "ResNet strikes back" (2021)
 # Command:  python train.py recipe=finetune data.root=my_photos
-# Measured: top-1 0.70 from 1,000 CIFAR-10 images, where a linear probe gets 0.67 (docs/benchmarks.md)
+# Proof:    trained: top-1 0.70 from 1,000 CIFAR-10 images, where a linear probe gets 0.67 (docs/benchmarks.md)
 # Cost:     eight minutes on two CPU cores for 1,000 photos
 defaults:
   - /optimizer/adamw

@@ -3,7 +3,8 @@
 #
 # Source:   the weights are Meta's, from Oquab et al., "DINOv2" (2023)
 # Command:  python train.py recipe=finetune_frozen data.root=my_photos
-# Measured: top-1 0.94 from 1,000 photos of clothes; with data.multi_label, mAP 0.96 on scenes (docs/benchmarks.md)
+# Proof:    trained: top-1 0.94 from 1,000 photos of clothes; with data.multi_label, mAP 0.96 on scenes
+#           (docs/benchmarks.md)
 # Cost:     one pass over the photos, which is minutes on a CPU, and seconds for each later run
 task: classification
 

@@ -3,7 +3,7 @@
 #
 # Source:   the alternative in Guan et al., "In-Place Zero-Space Memory Protection for CNN" (2019)
 # Command:  python train.py recipe=imagenet_admm data.root=/data/imagenet
-# Measured: on a part of CIFAR-10 (docs/benchmarks.md); this code has not trained it on ImageNet
+# Proof:    none on ImageNet; it was trained on a part of CIFAR-10 (docs/benchmarks.md)
 # Cost:     100,000 steps on ImageNet
 defaults: [imagenet_qat, _self_]
 

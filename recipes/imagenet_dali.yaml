@@ -4,7 +4,7 @@
 # Source:    imagenet_resnet; NVIDIA DALI, which is the `dali` extra
 # Command:   python train.py recipe=imagenet_dali data.root=/data/imagenet
 # Published: as imagenet_resnet
-# Measured:  DALI on a CPU only (docs/benchmarks.md); its GPU pipeline has not been run
+# Proof:     none beyond imagenet_resnet's; DALI has run on a CPU only (docs/benchmarks.md)
 # Cost:      as imagenet_resnet, with less work for the CPU
 defaults: [imagenet_resnet, _self_]
 data: {backend: dali}

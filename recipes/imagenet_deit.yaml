@@ -1,8 +1,8 @@
 # @package _global_
 # DeiT-S on ImageNet: a vision transformer from scratch, with no teacher
 #
-# Source:    Touvron et al., "Training data-efficient image transformers" (2021), as facebookresearch/deit runs it.
-#            That fills an erased box with noise, and this with the mean colour. Its unscored average is left out
+# Source:    Touvron et al., "Training data-efficient image transformers" (2021), as facebookresearch/deit runs it
+# Differs:   its script fills an erased box with noise, not the mean colour, and keeps an average that it never scores
 # Command:   python train.py recipe=imagenet_deit data.root=/data/imagenet
 # Published: 79.8% top-1
 # Proof:     step by step, beside that code (docs/benchmarks.md)

@@ -4,7 +4,7 @@
 # Source:    Hinton et al., "Distilling the Knowledge in a Neural Network" (2015), as "Bag of Tricks" uses it
 # Command:   python train.py recipe=imagenet_distill data.root=/data/imagenet
 # Published: 79.29% top-1 with all of that paper's tricks, which include a changed ResNet-50 and another teacher
-# Measured:  this code has not trained it to the end
+# Proof:     none; this code has not trained it to the end
 # Cost:      that of imagenet_mixup, plus the teacher's forward pass in each step
 defaults: [imagenet_mixup, _self_]
 

@@ -6,7 +6,7 @@
 #            and does not start each block's last batch norm at zero
 # Command:   python train.py recipe=imagenet_mixup data.root=/data/imagenet
 # Published: none for these very settings; imagenet_distill gives the paper's
-# Measured:  this code has not trained it to the end
+# Proof:     none; this code has not trained it to the end
 # Cost:      1,000,000 steps on ImageNet: days on several GPUs
 defaults:
   - /model/resnet50

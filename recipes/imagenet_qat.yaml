@@ -5,7 +5,7 @@
 # Command:   python train.py recipe=imagenet_qat data.root=/data/imagenet
 #            python train.py recipe=imagenet_qat init_from=RUN
 # Published: 69.07% top-1 for torchvision's first ResNet-18 weights in int8
-# Measured:  on a part of CIFAR-10 (docs/benchmarks.md); this code has not trained it on ImageNet
+# Proof:     none on ImageNet; it was trained on a part of CIFAR-10 (docs/benchmarks.md)
 # Cost:      100,000 steps on ImageNet
 defaults:
   - /optimizer/sgd

@@ -2,9 +2,10 @@
 # ResNet-50 on ImageNet, the classic 90-epoch recipe
 #
 # Source:    He et al., "Deep Residual Learning for Image Recognition" (2016), as PyTorch's example runs it
+# Differs:   that script also trains on each epoch's last, partial batch
 # Command:   python train.py recipe=imagenet_resnet data.root=/data/imagenet
 # Published: 76.13% top-1 (torchvision's first ResNet-50 weights)
-# Measured:  speed only (docs/benchmarks.md); this code has not trained it to the end
+# Proof:     step by step, beside PyTorch's example (docs/benchmarks.md)
 # Cost:      450,000 steps on ImageNet: days on one GPU
 defaults:
   - /model/resnet50

@@ -1,11 +1,13 @@
 # @package _global_
 # ResNet-50 on ImageNet, torchvision's second recipe
 #
-# Source:    Vryniotis, "How to Train State-Of-The-Art Models Using TorchVision's Latest Primitives" (2021). There
-#            TrivialAugment fills the borders with black, here with the mean colour
+# Source:    Vryniotis, "How to Train State-Of-The-Art Models Using TorchVision's Latest Primitives" (2021)
+# Differs:   its script sets the rate once an epoch, and decays the classifier's bias. For those, add
+#            schedule.interval=epoch 'optimizer.groups.head={layers:[fc],weight_decay:2e-5}'. It also fills
+#            TrivialAugment's borders with black, not the mean colour, and starts its average after the warm-up
 # Command:   python train.py recipe=imagenet_resnet_v2 data.root=/data/imagenet
 # Published: 80.86% top-1 (torchvision's IMAGENET1K_V2 weights)
-# Measured:  this code has not trained it to the end
+# Proof:     step by step, beside torchvision's script and with those keys (docs/benchmarks.md)
 # Cost:      750,000 steps of 1,024 images; on few GPUs add trainer.accumulate_grad_batches
 defaults:
   - /model/resnet50
@@ -27,7 +29,6 @@ augment:
 loss:
   label_smoothing: 0.1
 
-# torchvision spares only the normalisation layers; this also spares the classifier's bias.
 optimizer:
   lr: 0.5
   weight_decay: 2.0e-5

@@ -6,7 +6,7 @@
 #            and erasing writes the mean after normalising, which gives a lighter grey
 # Command:   python train.py recipe=market1501_bot data.root=/data/Market-1501
 # Published: rank-1 94.1%, mAP 85.7% without centre loss (michuanhaohao/reid-strong-baseline)
-# Measured:  nothing; this code has not trained on Market-1501
+# Proof:     none; this code has not trained it on Market-1501
 # Cost:      about 22,000 steps on Market-1501
 defaults:
   - /model/resnet50

@@ -6,7 +6,7 @@
 #            of 0.5, and 60 epochs with the step at 40
 # Command:   python train.py recipe=market1501_softmax data.root=/data/Market-1501
 # Published: rank-1 88.84%, mAP 71.59% (layumi/Person_reID_baseline_pytorch, with its own size and length)
-# Measured:  nothing; this code has not trained on Market-1501
+# Proof:     none; this code has not trained it on Market-1501
 # Cost:      6,060 steps on Market-1501
 defaults:
   - /model/resnet50

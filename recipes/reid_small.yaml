@@ -3,7 +3,7 @@
 #
 # Source:   the bag of tricks of Luo et al. (2019), on timm's weights from Wightman et al. (2021)
 # Command:  python train.py recipe=reid_small data.root=/data/Market-1501
-# Measured: rank-1 0.731 and mAP 0.491 on Market-1501, in one run
+# Proof:    trained: rank-1 0.731 and mAP 0.491 on Market-1501, in one run
 # Cost:     about 1,100 steps on Market-1501
 defaults:
   - /data/market1501

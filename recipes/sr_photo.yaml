@@ -4,8 +4,8 @@
 # Source:   Real-ESRGAN's compact network and order of degradations (Wang et al., 2021), with a smaller network,
 #           milder degradation and L1 alone
 # Command:  python train.py recipe=sr_photo data.root=~/photos
-# Measured: 29.70 dB on a degraded Set5 at ×2 after training on 118 photos, where bicubic has 28.11 and sr_small 28.06;
-#           34.47 dB on the clean Set5, where they have 33.68 and 37.10
+# Proof:    trained: 29.70 dB on a degraded Set5 at ×2 after training on 118 photos, where bicubic has 28.11 and
+#           sr_small 28.06; 34.47 dB on the clean Set5, where they have 33.68 and 37.10
 # Cost:     about ten minutes on one CPU core
 defaults:
   - /schedule/polynomial

@@ -1,12 +1,13 @@
 # @package _global_
 # FSRCNN on the 91 images
 #
-# Source:    Dong et al., "Accelerating the Super-Resolution Convolutional Neural Network" (2016): its network, data,
-#            copies and loss. It trains with SGD for days; this has Muon, and mirrors the patches too
+# Source:    Dong et al., "Accelerating the Super-Resolution Convolutional Neural Network" (2016): its network,
+#            images, shrunk copies and loss
+# Differs:   the paper trains with SGD, for far longer. This has Muon, and mirrors the patches too
 # Command:   python train.py recipe=t91_fsrcnn data.root=/data/T91 data.val_root=/data/Set5
 # Published: 36.94 dB on Set5 at ×2
 # Proof:     trained (docs/benchmarks.md)
-# Cost:      COST
+# Cost:      20 minutes on one CPU core
 defaults:
   - /schedule/polynomial
   - _self_

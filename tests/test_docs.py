@@ -27,6 +27,7 @@ OPEN = (
     "model.args.",
     "optimizer.momentum",
     "optimizer.nesterov",
+    "optimizer.groups.",
     "callbacks.",
     "logger.",
     "metrics.",

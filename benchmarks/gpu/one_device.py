@@ -116,7 +116,7 @@ def protected(plan: Plan) -> str:
 def audited(plan: Plan) -> str:
     found = []
     for position, device in enumerate((plan.device, "cpu")):
-        keys = {"trainer.accelerator": device, "data.root": plan.tags.parent / "train", "data.workers": 0}
+        keys = {"trainer.accelerator": device, "data.root": plan.small_photos, "data.workers": 0}
         folder = audit(None, keys, checkpoint=classifier(plan).dir, output=f"audit-{position}")
         found.append({table.name: len(table.read_text().splitlines()) for table in folder.glob("*.csv")})
     assert found[0], "no table was written"
@@ -135,13 +135,13 @@ def hub_network(plan: Plan, recipe: str, tags: bool) -> str:
         hf.Dinov2Model(hf.Dinov2Config(**sizes)).save_pretrained(folder)
         hf.BitImageProcessor(size={"shortest_edge": 36}, crop_size=32).save_pretrained(folder)
     keys = plan.keys(steps=2) | {"model.name": str(folder), "data.batch_size": 8, "data.multi_label": tags}
-    run = train(recipe, keys | {"data.root": plan.tags if tags else plan.tags.parent / "train"})
+    run = train(recipe, keys | {"data.root": plan.tags if tags else plan.small_photos})
     return same_on_cpu(plan, run)
 
 
 def first_batch(plan: Plan, device: str, split: str, augment: dict[str, Any], **keys: Any) -> torch.Tensor:
     settings = {"splits": [split], "augment": augment, "batch_size": 8 if plan.short else 32, "workers": 0}
-    data = ClassificationDataModule(plan.tags.parent / "train", **settings, **keys)
+    data = ClassificationDataModule(plan.small_photos, **settings, **keys)
     data.trainer = pl.Trainer(accelerator=device, devices=1, logger=False, enable_checkpointing=False)
     return next(iter(data.train_dataloader() if split == "train" else data.val_dataloader()[0]))["image"]
 

@@ -46,8 +46,13 @@ class Plan:
         return self.folder / "few" / "train"
 
     @cached_property
+    def small_photos(self) -> Path:
+        write_photos(self.folder / "classes", 160, (96, 72))
+        return self.folder / "classes" / "train"
+
+    @cached_property
     def tags(self) -> Path:
-        """A table of tags for the 160 photos in `train` beside it, of which each class's are copies."""
+        """A table of tags for the photos beside it."""
         write_photos(root := self.folder / "tagged", 160, (96, 72))
         rows = (f"train/{label}/{copy}.jpg,a{label % 2}|b{label % 3}" for label in range(16) for copy in range(10))
         (root / "tags.csv").write_text("\n".join(["path,tags", *rows]))

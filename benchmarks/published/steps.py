@@ -31,6 +31,7 @@ from lightning_recipes import load_recipe
 from lightning_recipes.classification.augment import Mixed, for_training
 from lightning_recipes.classification.task import Classification
 from lightning_recipes.data.sampling import seed_generators
+from lightning_recipes.engine.process import quiet_lightning
 from lightning_recipes.networks.preprocessing import Normalize
 
 CLASSES, COMPARED_STEPS, CROPS_OF_EACH_PHOTO = 4, 20, 6
@@ -72,13 +73,13 @@ class Record:
 
     def _before_forward(self, network: nn.Module, inputs: tuple[Tensor]) -> None:
         if network is self.network and network.training:
+            if len(self.images) == COMPARED_STEPS:
+                self.after_20 = torch.cat([value.flatten() for value in network.state_dict().values()])
             self.images.append(inputs[0].clone())
             torch.manual_seed(len(self.images))  # For stochastic depth.
 
     def before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         groups = {weight: group for group in optimizer.param_groups for weight in group["params"]}
-        if len(self.rates) == COMPARED_STEPS:
-            self.after_20 = torch.cat([value.flatten() for value in self.network.state_dict().values()])
         self.rates.append([groups[weight]["lr"] for weight in self.network.parameters()])
         keys = ("weight_decay", "momentum", "nesterov", "betas", "eps")
         for name, weight in self.network.named_parameters():
@@ -150,7 +151,7 @@ def record_recipe(name: str, keys: dict[str, Any], build: Any, theirs: Record) -
     module = task.module(network, task.initial_spec().overridden(size=32), facts, training=True).double()
     network.load_state_dict(theirs.start)
     record.watch(network)
-    with _recording(record), mock.patch("lightning_recipes.classification.module.mix", as_recorded):
+    with _recording(record), quiet_lightning(), mock.patch("lightning_recipes.classification.module.mix", as_recorded):
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         limits = config.trainer.model_dump(include={"max_epochs", "gradient_clip_val"})
         trainer = pl.Trainer(accelerator="cpu", limit_val_batches=0, callbacks=[Replay()], **limits, **quiet)
@@ -176,7 +177,6 @@ def augmentation_gap(name: str, transform: Any, photos: list[Path]) -> float:
             assert ours.shape == theirs.shape, f"our crops are {ours.shape}, and theirs {theirs.shape}"
             differences.append(np.subtract(crop_statistics(ours), crop_statistics(theirs)))
     errors = np.std(differences, 0) / len(differences) ** 0.5
-    print(name, np.mean(differences, 0), errors, file=sys.stderr)
     return float(np.max(np.abs(np.mean(differences, 0)) / errors))
 
 

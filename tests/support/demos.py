@@ -29,7 +29,8 @@ from lightning_recipes import Interrupted, export, load, predict, train
 from lightning_recipes.core.module import TaskModule
 
 OUTPUTS = {"demo_classify": "labels.csv", "demo_int8": "labels.csv", "demo_reid": "gallery", "demo_sr": "larger"}
-WORKERS = {"data.workers": int("--no-workers" not in sys.argv)}
+CPU = {"trainer.accelerator": "cpu"}  # A hosted Mac lists a GPU that cannot be used.
+ALONE, WORKERS = (CPU | {"data.workers": count} for count in (0, int("--no-workers" not in sys.argv)))
 
 
 def ctrl_c_at_step_3(module, *arguments, hook=TaskModule.on_train_batch_end):
@@ -44,8 +45,8 @@ def weights(run):
 
 def check(name):
     keys = {"trainer.max_steps": 6, "trainer.limit_val_batches": 1, "checkpointing.every_steps": 2}
-    keys |= {"trainer.enable_progress_bar": False, "trainer.deterministic": True}
-    unbroken = train(name, keys | {"run_dir": "unbroken", "data.workers": 0})
+    keys |= {"trainer.enable_progress_bar": False}
+    unbroken = train(name, keys | ALONE | {"run_dir": "unbroken"})
     assert (unbroken.dir / "report.html").is_file()
     with mock.patch.object(TaskModule, "on_train_batch_end", ctrl_c_at_step_3), suppress(Interrupted):
         train(name, keys | WORKERS | {"run_dir": "cut", "report": False, "trainer.limit_val_batches": 0})
@@ -57,9 +58,9 @@ def check(name):
     for photo, pixels in zip(photos, np.random.default_rng(0).integers(256, size=(2, 40, 40, 3)), strict=True):
         Image.fromarray(pixels.astype(np.uint8)).save(photo)
     predict(unbroken.dir, WORKERS, input="photos", output=OUTPUTS[name])
-    export(unbroken.dir, {"trainer.limit_val_batches": 0}, output="model.onnx")
-    predict("model.onnx", {"data.workers": 0}, input="photos", output=f"onnx-{OUTPUTS[name]}")
-    predict(unbroken.dir, {"data.workers": 0}, input="photos", output=OUTPUTS[name])  # It replaces its own files.
+    export(unbroken.dir, CPU | {"trainer.limit_val_batches": 0}, output="model.onnx")
+    predict("model.onnx", ALONE, input="photos", output=f"onnx-{OUTPUTS[name]}")
+    predict(unbroken.dir, ALONE, input="photos", output=OUTPUTS[name])  # It replaces its own files.
     assert all(Path(output).exists() for output in (OUTPUTS[name], f"onnx-{OUTPUTS[name]}"))
     assert len(load(unbroken.dir).predict(photos)) == 2
 
