@@ -46,19 +46,35 @@ def test_the_readmes_example_runs_as_a_script_with_spawned_workers(colours, tmp_
     assert python("script.py").count("Started") == 1
 
 
+SPAWNING = """
+    import multiprocessing, os
+    from lightning_recipes import RecipeError
+    from lightning_recipes.base.workers import in_workers
+    os.environ["SET_UP_BY"] = __name__
+    def own(name):
+        return name
+    if {guard}:
+        multiprocessing.set_start_method("spawn")
+        try:
+            print(*in_workers({work}, ["SET_UP_BY"], 1))
+        except RecipeError as error:
+            print(error)
+"""
+
+
 @pytest.mark.slow
-def test_a_spawned_worker_still_finds_work_that_the_script_defines(tmp_path):
-    script = """
-        import multiprocessing
-        from lightning_recipes.base.workers import in_workers
-        def double(number):
-            return 2 * number
-        if __name__ == "__main__":
-            multiprocessing.set_start_method("spawn")
-            print(list(in_workers(double, [1, 2], 1)))
-    """
-    (tmp_path / "script.py").write_text(textwrap.dedent(script))
-    assert python("script.py") == "[2, 4]\n"
+@pytest.mark.parametrize(
+    ("guard", "work", "printed"),
+    [
+        ('__name__ == "__main__"', "own", "SET_UP_BY"),
+        ('__name__ == "__main__"', "os.getenv", "__mp_main__"),
+        ("True", "os.getenv", "__main__"),
+        ("True", "own", "Put the script's work under"),
+    ],
+)
+def test_a_spawned_worker_imports_a_script_only_if_that_has_a_guard(guard, work, printed, tmp_path):
+    (tmp_path / "script.py").write_text(textwrap.dedent(SPAWNING).format(guard=guard, work=work))
+    assert printed in python("script.py")
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from torch.nn import functional
 
-from lightning_recipes import Interrupted, RecipeError, evaluate, export, load, train
+from lightning_recipes import Interrupted, RecipeError, evaluate, export, load, protect, train
 from lightning_recipes.classification import ClassificationDataModule, ClassificationModule, batch_augment, on_device
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.data.sampling import TrainBatchSampler, hashed_draws
@@ -149,3 +149,29 @@ def test_scoring_prediction_and_an_export_average_the_same_views_once(colours):
         assert functional.cross_entropy(logits, labels).item() == pytest.approx(loss, abs=1e-5)
     with pytest.raises(RecipeError, match="part of the graph"):
         evaluate("model.onnx", {"scoring.shift": 1})
+
+
+def test_what_would_fail_the_last_validation_is_refused_before_the_first_step(colours, monkeypatch):
+    with pytest.raises(RecipeError, match=r"scoring\.shift=12 should be below"):
+        train_tiny(colours, scoring__shift=12, **stop_at(1, "CrashAt"))
+    monkeypatch.setattr(on_device.psutil, "virtual_memory", lambda: SimpleNamespace(available=2 * 60 * 12 * 12 * 3))
+    with pytest.raises(RecipeError, match="The val set does not fit"):
+        train_tiny(colours, data__on_device=True, augment__shift=1, **stop_at(1, "CrashAt"))
+
+
+def test_int8_runs_and_protected_files_keep_the_views(colours):
+    run = train_tiny(colours, scoring__flip=True, scoring__shift=3)
+    tuned = train("imagenet_qat", {"init_from": run.dir, "trainer.max_steps": 2, "data.batch_size": 12})
+    assert evaluate(tuned.dir).metrics["val/loss"] == pytest.approx(tuned.metrics["val/loss"], abs=1e-6)
+    protected = protect(run.dir, output="model.int8")
+    assert load(protected).scoring == load(tuned.dir).scoring == load(run.dir).scoring
+
+
+def test_int8_training_whitens_too_and_its_groups_know_the_weights(colours):
+    keys = airbench(colours) | {"model.name": "airbench", "data.image_size": 32, "quant.float_phase": 0}
+    keys |= {"optimizer.groups.fixed": {"layers": ["fc.weight"], "lr_scale": 0}, "trainer.max_epochs": 1}
+    keys |= {"checkpointing.keep_every_steps": 1}
+    run = train("demo_int8", keys | {"quant.mode": "qat"})
+    first, last = weights(run.dir, "step_00000001"), weights(run.dir)
+    assert last["network.whiten.master"].any()
+    assert last["network.fc.master"].equal(first["network.fc.master"])

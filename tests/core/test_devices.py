@@ -132,3 +132,10 @@ def test_a_machine_with_an_apple_gpu_has_no_channels_last(mps, monkeypatch):
     module = ClassificationModule(plain_network(3))
     images = torch.zeros(2, 8, 8, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
     assert module.network[0].weight.is_contiguous() == module.normalize(images).is_contiguous() == mps
+
+
+def test_a_functions_class_weights_follow_a_true_precision():
+    case, loss = BY_NAME["classification"], partial(torch.nn.functional.cross_entropy, weight=torch.ones(3))
+    trainer = own_trainer(max_steps=1, limit_val_batches=0, precision="bf16-true")
+    trainer.fit(case.module(loss=loss), case.loader())
+    assert trainer.callback_metrics["train/loss"].isfinite()

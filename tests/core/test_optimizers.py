@@ -33,6 +33,14 @@ def test_normalised_muon_is_nesterov_sgd_and_a_polynomial_of_the_singular_values
         torch.testing.assert_close(network.state_dict(), twin.state_dict())
 
 
+def test_normalised_muon_rescales_only_convolutions_that_train():
+    gain, filters = nn.Parameter(torch.full((4, 1, 1), 1e-6)), nn.Parameter(torch.ones(4, 3, 2, 2))
+    gain.grad, filters.grad = torch.zeros_like(gain), torch.ones_like(filters)
+    NormalizedMuon([{"params": [gain]}, {"params": [filters], "lr": 0}]).step()
+    assert (gain == 1e-6).all()
+    assert (filters == 1).all()
+
+
 HEAD = {"layers": ["4"], "lr_scale": 10, "momentum": 0.5}
 
 
@@ -52,6 +60,8 @@ def test_a_group_has_its_own_rate_settings_and_span(colours):
     [
         ({"head": {"layers": ["fc"]}}, r"fc matches none of 0\.weight.*optimizer\.groups\.head=null"),
         ({"head": HEAD, "biases": {"layers": ["*.bias"]}}, r"4\.bias, which is in another group"),
+        ({"head": HEAD | {"weight_decay": -5}}, r"optimizer\.groups\.head\.weight_decay=-5"),
+        ({"head": HEAD | {"momentum": -1}}, r"optimizer\.groups\.head.*momentum"),
         ({"head": HEAD | {"lr": 1}}, "Give lr_scale"),
         ({"head": HEAD | {"momentun": 1}}, r"optimizer\.groups\.head\.momentun.*momentum"),
     ],

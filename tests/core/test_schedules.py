@@ -6,7 +6,7 @@ from timm.scheduler import CosineLRScheduler
 from torch import nn
 from torch.optim import lr_scheduler
 
-from lightning_recipes import load_recipe
+from lightning_recipes import RecipeError, load_recipe
 from lightning_recipes.core.optimization import build_optimizer, learning_rate, parameter_groups
 from lightning_recipes.schema.optimizer import OptimizerConfig, ScheduleConfig
 from support.classification import train_tiny
@@ -80,6 +80,8 @@ def test_decay_spares_biases_and_norms_whatever_they_are_called(name):
 def test_a_rate_can_be_held_for_each_epoch(colours):
     run = train_tiny(colours, trainer__log_every_n_steps=1, schedule__warmup=0, schedule__interval="epoch")
     assert [row["train/lr"] for row in logged(run)] == pytest.approx([0.1] * 4 + [0.05] * 4)
+    with pytest.raises(RecipeError, match="first epoch has a rate of 0"):
+        train_tiny(colours, schedule__interval="epoch")
 
 
 def test_deits_schedule_is_timms_when_that_is_stepped_after_each_epoch():

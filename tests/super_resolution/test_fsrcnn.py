@@ -5,6 +5,7 @@ from PIL import Image
 from skimage.color import rgb2ycbcr
 from torch import nn
 
+from lightning_recipes import RecipeError, evaluate
 from lightning_recipes.super_resolution import LumaMSELoss, SuperResolutionDataModule
 from lightning_recipes.super_resolution.architectures.fsrcnn import FSRCNN
 from lightning_recipes.super_resolution.pixels.resize import Bicubic, downscale
@@ -49,3 +50,12 @@ def test_patches_come_from_each_copy_that_holds_one(tmp_path):
     patches = [samples.sample(0, 0)["target"].permute(1, 2, 0).numpy() for _ in range(60)]
     from_copy = [any(np.array_equal(patch, high[:, left : left + 20]) for left in range(11)) for patch in patches]
     assert 18 < sum(from_copy) < 42
+
+
+def test_weights_for_another_scale_are_not_scored(tmp_path):
+    write_photos(tmp_path / "photos", 2)
+    torch.save(FSRCNN(2).state_dict(), "x2.pt")
+    keys = {"init_from": "x2.pt", "data.val_root": tmp_path / "photos"}
+    assert evaluate(recipe="t91_fsrcnn", overrides=keys).metrics["val/count"] == 2
+    with pytest.raises(RecipeError, match="is for another scale"):
+        evaluate(recipe="t91_fsrcnn", overrides=keys | {"data.scale": 3})

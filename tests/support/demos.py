@@ -58,7 +58,7 @@ def check(name):
     for photo, pixels in zip(photos, np.random.default_rng(0).integers(256, size=(2, 40, 40, 3)), strict=True):
         Image.fromarray(pixels.astype(np.uint8)).save(photo)
     predict(unbroken.dir, WORKERS, input="photos", output=OUTPUTS[name])
-    export(unbroken.dir, CPU | {"trainer.limit_val_batches": 0}, output="model.onnx")
+    export(unbroken.dir, {"trainer.limit_val_batches": 0}, output="model.onnx")
     predict("model.onnx", ALONE, input="photos", output=f"onnx-{OUTPUTS[name]}")
     predict(unbroken.dir, ALONE, input="photos", output=OUTPUTS[name])  # It replaces its own files.
     assert all(Path(output).exists() for output in (OUTPUTS[name], f"onnx-{OUTPUTS[name]}"))

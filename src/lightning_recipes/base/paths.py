@@ -12,6 +12,11 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
 
 
+def slashed(path: str | os.PathLike[str]) -> str:
+    """Returns a path as text with forward slashes, which images' names and paths have on Windows too."""
+    return os.fspath(path).replace(os.sep, "/")
+
+
 @contextmanager
 def utf8_name(path: Path) -> Iterator[Path]:
     """The path, or a link to it if its name is not UTF-8, which torch, safetensors and TensorBoard refuse."""

@@ -1,9 +1,10 @@
 """Work beside the main thread: loader processes and a pool of threads."""
 
-import io
+import linecache
 import multiprocessing
 import os
 import pickle
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,11 +14,13 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from lightning_recipes.base.console import progress
+from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.base.system import tie_to_trainer
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+_GUARD = re.compile(r"__name__\s*(==|!=|in\b)|[=!]=\s*__name__")
 _LARGEST_CHUNK = 64
 _MOST_WORKERS = 16
 """They decode more than one GPU trains on. Each holds about four open files, and a process often may hold 1,024."""
@@ -65,28 +68,27 @@ def worker_options(workers: int) -> dict[str, Any]:
 
 
 class _SpawnedWorker(SpawnProcess):
-    """Imports the user's script only if its work is defined there. With no `__main__` guard, that would train again."""
+    """Imports the user's script, as Python's do, unless that has no `__main__` guard and so would train again."""
 
     def start(self) -> None:
         script = sys.modules["__main__"]
-        _WithoutQueues(pickled := io.BytesIO()).dump(vars(self))
-        if b"__main__" not in pickled.getvalue():
-            sys.modules["__main__"] = ModuleType("__main__")
+        file = getattr(script, "__file__", None)
+        if not file or any(map(_GUARD.search, linecache.getlines(file, vars(script)))):
+            return super().start()
+        sys.modules["__main__"] = ModuleType("__main__")
         try:
-            super().start()
+            return super().start()
+        except pickle.PicklingError as error:
+            raise RecipeError(
+                f"The loader's workers need something that {file} defines ({first_line(error)}). Put the script's "
+                'work under `if __name__ == "__main__":`, or set data.workers=0.'
+            ) from None
         finally:
             sys.modules["__main__"] = script
 
 
-class _WithoutQueues(pickle.Pickler):
-    """Leaves out multiprocessing's own objects, which can be pickled only as a process starts."""
-
-    def persistent_id(self, value: object) -> int | None:
-        return 0 if type(value).__module__.startswith(("multiprocessing", "torch.multiprocessing")) else None
-
-
 class _SpawnContext(SpawnContext):
-    Process = _SpawnedWorker  # type: ignore[assignment]
+    Process = _SpawnedWorker
 
 
 def unchanged(batch: Any) -> Any:

@@ -180,7 +180,13 @@ class TeacherConfig(ModelConfig, DistillationConfig):
 
 
 class ClassificationConfig(RecipeConfig):
-    resumable_keys: ClassVar = ("teacher.checkpoint", "teacher.init_from", "augment.batched", "confidence.references")
+    resumable_keys: ClassVar = (
+        "teacher.checkpoint",
+        "teacher.init_from",
+        "augment.batched",
+        "data.on_device",
+        "confidence.references",
+    )
     training_keys: ClassVar = ("teacher",)
 
     monitor: str = "val/top1"

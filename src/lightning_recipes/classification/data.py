@@ -141,10 +141,12 @@ class ClassificationDataModule(SplitDataModule):
         # An Apple GPU lacks some of the kernels that work on a batch, and gets others wrong.
         device = self._device() if self._device().type == "cuda" else torch.device("cpu")
         if self.config.on_device:
-            if (key := (samples.name, device)) not in self._pixels:
-                sharers = self.trainer.num_devices if self.trainer else 1
-                self._pixels[key] = on_device.load_pixels(samples, device, sharers)
-            return on_device.DeviceLoader(samples, self._pixels[key], draws)
+            sharers = self.trainer.num_devices if self.trainer else 1
+            # A validation set that does not fit is refused before training, and not after it.
+            for each in (samples, *(self.scored_sets["val"] if samples is self.train_set else ())):
+                if (key := (each.name, device)) not in self._pixels and isinstance(each, ClassSamples):
+                    self._pixels[key] = on_device.load_pixels(each, device, sharers)
+            return on_device.DeviceLoader(samples, self._pixels[samples.name, device], draws)
         if self.config.backend == "dali":
             if isinstance(draws, TrainBatchSampler):
                 per_device = per_device_batch(draws.batch_size, draws.num_replicas, draws.micro_batches)

@@ -29,10 +29,10 @@ from lightning_recipes.classification.config import (
     ScoringConfig,
     monitor_for_tags,
 )
-from lightning_recipes.classification.networks import build_classifier
-from lightning_recipes.classification.probe import DataStart, ProbeStart
+from lightning_recipes.classification.networks import Airbench, build_classifier
+from lightning_recipes.classification.probe import ProbeStart, WhiteningStart
 from lightning_recipes.classification.teacher import Teacher
-from lightning_recipes.classification.views import average_views
+from lightning_recipes.classification.views import average_views, check_shift, logits_over_views
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.module import TaskModule
 from lightning_recipes.core.optimization import Loss, parse_loss
@@ -108,6 +108,7 @@ class ClassificationModule(TaskModule):
         self.augment_config = checked(AugmentConfig, augment, "augment.")
         self.head_config = checked(HeadConfig, head, "head.")
         self.scoring_config = checked(ScoringConfig, scoring, "scoring.")
+        check_shift(self.scoring_config, self.spec.size)
         self.teacher, self.classes = teacher, classes
         self.freeze_batchnorm, self.multi_label, self.calibrate = freeze_batchnorm, multi_label, calibrate
         if multi_label:
@@ -184,7 +185,7 @@ class ClassificationModule(TaskModule):
         return against(labels) if share == 1 else share * against(labels) + (1 - share) * against(labels.roll(1, 0))
 
     def configure_callbacks(self) -> list[pl.Callback]:
-        from_data = [DataStart()] if hasattr(self.network, "initialize_from") else []
+        from_data = [WhiteningStart()] if isinstance(self.network, Airbench) else []
         return [*from_data, *([ProbeStart()] if self.head_config.probe else [])]
 
     def _frozen_layers(self) -> list[nn.Module]:
@@ -230,8 +231,8 @@ class ClassificationModule(TaskModule):
     def measure(self, batch: Any) -> Records:
         images, labels = self._images_and_labels(batch)
         records = self._record(self.scored_output(images), labels)
-        if (ema := self.ema) is not None:
-            logits = average_views(lambda view: all_logits(ema(self.normalized(view)))[0], images, self.scoring_config)
+        if self.ema is not None:
+            logits = logits_over_views(self.ema, self.normalized(images), self.scoring_config)
             records |= {f"{key}_ema": values for key, values in self._record(logits, labels, "ema").items()}
         data = getattr(internals.trainer_of(self), "datamodule", None)
         if isinstance(data, TaskDataModule) and self._scored_set in data.groups and "index" in batch:

@@ -90,15 +90,16 @@ class Airbench(nn.Module):
     @torch.no_grad()
     def initialize_from(self, images: Callable[[int], Tensor]) -> None:
         """Fits the whitening, unless loaded weights have one. `images` gives so many normalised training images."""
-        if self.whiten.weight.any():
+        weight = max(self.whiten.parameters(), key=Tensor.dim)  # In int8 training, `weight` is a rounded copy.
+        if weight.any():
             return
         moments = torch.zeros(12, 12, dtype=torch.float64)
         for batch in (sample := images(5000)).split(100):
-            patches = nn.functional.unfold(batch, 2)
+            patches = nn.functional.unfold(batch.cpu(), 2)
             moments += (patches @ patches.mT).double().sum(0) / (len(sample) * patches.shape[2])
         variances, directions = torch.linalg.eigh(moments)
         filters = (directions / (variances + 5e-4).sqrt()).T.reshape(12, 3, 2, 2)
-        self.whiten.weight.copy_(torch.cat([filters, -filters]))
+        weight.copy_(torch.cat([filters, -filters]))
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.stages(nn.functional.gelu(self.whiten(images))).amax((2, 3))

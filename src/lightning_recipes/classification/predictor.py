@@ -22,7 +22,7 @@ from lightning_recipes.base.text import write_csv
 from lightning_recipes.classification.confidence import Abstention, Calibration, References
 from lightning_recipes.classification.config import ClassifierOptions, ScoringConfig
 from lightning_recipes.classification.imagenet import english_names
-from lightning_recipes.classification.views import average_views
+from lightning_recipes.classification.views import logits_over_views
 from lightning_recipes.core.predictor import Batches, OnnxForm, Predictor, all_read, as_list, path_of
 from lightning_recipes.core.writing import (
     TABLE,
@@ -36,7 +36,7 @@ from lightning_recipes.core.writing import (
 from lightning_recipes.data.images import ImageSource
 from lightning_recipes.data.listing import FileList
 from lightning_recipes.data.table import joined
-from lightning_recipes.networks.features import all_logits, logits_and_features
+from lightning_recipes.networks.features import logits_and_features
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 
@@ -79,7 +79,7 @@ class Classifier(Predictor):
         self.classes = list(classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        return average_views(lambda view: all_logits(self.network(self.normalize(view)))[0], images, self.scoring)
+        return logits_over_views(self.network, self.normalize(images), self.scoring)
 
     def logits_and_embeddings(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """What `forward` gives, and the rows of `embed`. With one view of each image, one pass gives both."""

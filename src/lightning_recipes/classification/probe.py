@@ -1,4 +1,4 @@
-"""Starting a network from the training data: by its own rule, or with a new head as a linear probe.
+"""Starting a network from the training data: airbench's whitening, and a new head as a linear probe.
 
 The probe follows Kumar et al., "Fine-Tuning can Distort Pretrained Features" (2022). A random head sends noise into a
 pretrained network, and a few hundred images give too few steps to undo that.
@@ -33,8 +33,8 @@ _PENALTIES = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001, 0.0003, 0.0001)
 _FOLDS = 4
 
 
-class DataStart(pl.Callback):
-    """Before a new run's first step, lets the network's `initialize_from` see training images, as scoring sees them."""
+class WhiteningStart(pl.Callback):
+    """Before a new run's first step, fits an `Airbench`'s whitening to training images, as scoring sees them."""
 
     def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
         if internals.next_step(trainer):

@@ -1,12 +1,14 @@
 """Test-time augmentation: a classifier's logits, averaged over mirrored and shifted views of each image."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.classification.config import ScoringConfig
+from lightning_recipes.networks.features import all_logits
 
 
 def average_views(logits_of: Callable[[Tensor], Tensor], images: Tensor, config: ScoringConfig) -> Tensor:
@@ -17,8 +19,17 @@ def average_views(logits_of: Callable[[Tensor], Tensor], images: Tensor, config:
 
     if not (shift := config.shift):
         return mirrored(images)
-    if shift >= min(images.shape[2:]):
-        raise RecipeError(f"scoring.shift={shift} should be below the side of an image, {min(images.shape[2:])}.")
+    check_shift(config, images.shape[2:])
     padded = functional.pad(images, (shift,) * 4, "reflect")
     corners = padded[:, :, : -2 * shift, : -2 * shift], padded[:, :, 2 * shift :, 2 * shift :]
     return mirrored(images) / 2 + (mirrored(corners[0]) + mirrored(corners[1])) / 4
+
+
+def check_shift(config: ScoringConfig, size: Sequence[int] | None) -> None:
+    if size and config.shift >= min(size):
+        raise RecipeError(f"scoring.shift={config.shift} should be below the side of an image, {min(size)}.")
+
+
+def logits_over_views(network: Callable[[Tensor], Any], images: Tensor, config: ScoringConfig) -> Tensor:
+    """Does the same for a bare network, which takes normalised images and may have auxiliary outputs."""
+    return average_views(lambda view: all_logits(network(view))[0], images, config)

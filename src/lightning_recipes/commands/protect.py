@@ -114,7 +114,7 @@ def _refuse_damaged(model: Model) -> None:
 
 def _describe(model: Model, data: ModelData, metrics: dict[str, float]) -> Description:
     """Returns all that opening the file needs, and the data that it was scored on."""
-    kept = model.config.model_dump(mode="json", include={"recipe", "model", "data", "augment", "loss"})
+    kept = model.config.model_dump(mode="json", include={"recipe", "model", "data", "augment", "loss", "scoring"})
     facts = model.saved_facts or (data.datamodule or model).facts
     # The training images' names and features can outweigh a small network, and no code protects the header.
     small = facts.model_dump(mode="json", exclude={"split": {"trained"}, "references": True})

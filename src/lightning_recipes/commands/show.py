@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import sys
 import textwrap
 from collections.abc import Mapping
@@ -28,7 +29,9 @@ def show_keys(overrides: dict[str, Any]) -> None:
     values, known = flatten(config.model_dump(mode="json")), all_keys(type(config))
     meanings = {key: field.description for key, field in known.items() if not section_of(field)}
     lines = []
-    for key in sorted({*meanings, *values}, key=lambda key: ("." in key, key.partition(".")[0], _rank(key, known))):
+    for key in sorted(
+        {*meanings, *values}, key=lambda key: ("." in key, key.partition(".")[0], _rank(key, known), key)
+    ):
         if key in values or not any(other.startswith(f"{key}.") for other in values):
             lines.append(f"{key}={json.dumps(values.get(key), ensure_ascii=False, separators=(',', ':'))}")
         else:
@@ -43,7 +46,7 @@ def _rank(key: str, known: Mapping[str, object]) -> float:
     order, parent = list(known), key.rpartition(".")[0]
     if key in known:
         return order.index(key)
-    return order.index(parent) + 0.5 if "." in parent and parent in known else len(order)
+    return math.floor(_rank(parent, known)) + 0.5 if "." in parent else len(order)
 
 
 def show_config(values: dict[str, Any], part: str, package: str | None) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
@@ -61,6 +62,9 @@ def check_optimizer(config: OptimizerConfig) -> None:
     """Tries the settings on a stand-in parameter, so that a bad value is found before the data is read."""
     kind, arguments = optimizer_call(config)
     construct(kind, arguments, "optimizer", [nn.Parameter(torch.zeros(1, 1))])
+    for name, group in config.named_groups().items():
+        own = arguments | (group.model_extra or {})
+        construct(kind, own, f"optimizer.groups.{name}", [nn.Parameter(torch.zeros(1, 1))])
 
 
 def parameter_groups(module: nn.Module, config: OptimizerConfig, ask_network: bool = True) -> list[dict[str, Any]]:
@@ -90,7 +94,9 @@ def _divided(groups: list[dict[str, Any]], numbers: Mapping[nn.Parameter, int]) 
 
 def _group_numbers(network: nn.Module, groups: Mapping[str, GroupConfig]) -> dict[nn.Parameter, int]:
     """Numbers the parameters of `optimizer.groups` by their group, from 1."""
-    parameters, numbers = dict(network.named_parameters()), dict[nn.Parameter, int]()
+    # Int8 training keeps a layer's float weight as `master`.
+    parameters = {re.sub(r"\.master$", ".weight", key): parameter for key, parameter in network.named_parameters()}
+    numbers: dict[nn.Parameter, int] = {}
     for number, (name, group) in enumerate(groups.items(), 1):
         for pattern in (pattern for pattern in group.layers if not any(is_named(key, [pattern]) for key in parameters)):
             raise RecipeError(
@@ -175,7 +181,7 @@ def learning_rate(schedule: ScheduleConfig, peak: float, step: float, total: flo
         return peak
     if schedule.name == "step":
         # A stretched span is inexact in floating point, and must not fall a step late for it.
-        now = (step + 1e-6) / unit
+        now = (min(step, total - 1) + 1e-6) / unit
         period = schedule.period or total / unit / 3
         drops = sum(now >= at for at in schedule.milestones) if schedule.milestones else now // period
         return peak * schedule.factor**drops
@@ -255,10 +261,9 @@ def build_scheduler(
     if math.isinf(total) and config.name in ("cosine", "polynomial", "deit"):
         warn(f"The run has no known length, so the {config.name} schedule stays at its peak. Set max_steps.")
     unit = 1 if math.isinf(unit) else unit
-    held = steps.steps_per_epoch(trainer) if config.interval == "epoch" else math.inf
 
     def rate(step: float) -> float:
-        return learning_rate(config, peak(), step if math.isinf(held) else step - step % held, total, unit)
+        return learning_rate(config, peak(), step - step % unit if config.interval == "epoch" else step, total, unit)
 
     return {"scheduler": Schedule(optimizer, rate, peak), "interval": "step"}
 
@@ -343,7 +348,10 @@ class _BoundLoss(nn.Module):
             self.register_buffer(f"bound_{name}", function.keywords[name], persistent=False)
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.function(outputs, targets, **{name: getattr(self, f"bound_{name}") for name in self.names})
+        bound = {name: getattr(self, f"bound_{name}") for name in self.names}
+        # A Trainer in a true precision has cast them with the module, and a loss gets float32.
+        bound = {name: value.to(outputs.dtype) if value.is_floating_point() else value for name, value in bound.items()}
+        return self.function(outputs, targets, **bound)
 
 
 def _build_loss(config: Replaceable, offered: Mapping[str, Any]) -> Loss | None:

@@ -51,13 +51,16 @@ class ClampedLamb(Lamb):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        bound = self.defaults["max_weight_norm"]
-        adapted = (group for group in self.param_groups if bound and (group["weight_decay"] or group["always_adapt"]))
         starts = [
-            (weight, weight.clone()) for group in adapted for weight in group["params"] if weight.grad is not None
+            (weight, weight.clone(), bound)
+            for group in self.param_groups
+            if (bound := group.get("max_weight_norm", self.defaults["max_weight_norm"]))
+            and (group["weight_decay"] or group["always_adapt"])
+            for weight in group["params"]
+            if weight.grad is not None
         ]
         super().step()
-        for weight, start in starts:
+        for weight, start, bound in starts:
             # timm's step is in proportion to the norm, so the part that is due to its excess is taken back.
             weight.lerp_(start, (1 - bound / start.norm()).clamp_(min=0))
         return loss
@@ -67,7 +70,8 @@ class NormalizedMuon(Optimizer):
     """The optimizer of Keller Jordan's airbench: Nesterov SGD, with Muon for convolutions.
 
     Before each step a convolution's filters are scaled to a mean squared norm of 1, and its update is orthogonalised.
-    So the rate is relative to the weights, and needs no weight decay beside it.
+    So the rate is relative to the weights, and needs no weight decay beside it. It suits a network from random weights
+    with a norm after each convolution, and would rescale a pretrained one's.
     """
 
     def __init__(
@@ -88,7 +92,7 @@ class NormalizedMuon(Optimizer):
                 gradient = weight.grad.add(weight, alpha=group["weight_decay"])
                 velocity = state["momentum_buffer"].mul_(group["momentum"]).add_(gradient)
                 update = gradient.add_(velocity, alpha=group["momentum"])
-                if weight.ndim > 2:
+                if weight.ndim == 4 and group["lr"]:
                     weight.mul_(len(weight) ** 0.5 / weight.norm().clamp(min=1e-12))
                     update = _orthogonalized(update.flatten(1), group["ns_steps"]).view(weight.shape)
                 weight.sub_(update, alpha=group["lr"])

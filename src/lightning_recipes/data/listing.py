@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.paths import slashed
 from lightning_recipes.base.workers import unchanged
 from lightning_recipes.data.findings import Findings, pass_over, refuse
 
@@ -189,7 +190,7 @@ class ImageList(ABC):
 
     def path(self, index: int) -> str:
         """Returns an image's path, which for a stored image leads through its shard."""
-        return os.path.normpath(os.path.join(self.folder, self.name(index)))  # noqa: PTH118 (A Path is slow.)
+        return slashed(os.path.normpath(os.path.join(self.folder, self.name(index))))  # noqa: PTH118 (Path is slow.)
 
     def subset(self, indices: Iterable[int]) -> "ImageList":
         return _Subset(self, np.fromiter(indices, np.int64))
@@ -374,7 +375,7 @@ class StoredFiles(FileList):
     def identities(self) -> list[str]:
         """The identity that is stored with each image, or "". The first call may index the shards again."""
         known = self._labels()
-        return [known.get(f"{self.folder}/{name}", "") for name in self.names()]
+        return [known.get(f"{slashed(self.folder)}/{name}", "") for name in self.names()]
 
     def __getitem__(self, index: Any) -> Any:
         return StoredImage(self.folder / self.name(index), partial(self.source, range(len(self))[index]))

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lightning_recipes.base.errors import format_truncated
+from lightning_recipes.base.paths import slashed
 from lightning_recipes.data.findings import Report, refuse
 from lightning_recipes.data.listing import FileList, ImageList, Joined
 from lightning_recipes.schema.data import RawOrder
@@ -249,7 +250,8 @@ def _joined(parts: Sequence[Any]) -> Any:
         return Joined(parts)
     folder = Path(os.path.commonpath([part.folder for part in parts]))
     paths = (part.path(index) for part in parts for index in range(len(part)))
-    return FileList(folder, (path.removeprefix(f"{folder}/") for path in paths))
+    prefix = f"{slashed(folder)}/"
+    return FileList(folder, (path.removeprefix(prefix) for path in paths))
 
 
 def joined(tags: Iterable[str]) -> str:

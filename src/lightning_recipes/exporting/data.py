@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -18,12 +18,13 @@ from lightning_recipes.base.console import progress, say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.base.workers import in_workers, loader_workers
+from lightning_recipes.classification.config import ClassificationConfig
 from lightning_recipes.classification.samples import ClassSamples
+from lightning_recipes.classification.views import logits_over_views
 from lightning_recipes.data.formats.finding import is_pattern
 from lightning_recipes.data.sampling import BatchIndices, limited
 from lightning_recipes.engine.models import Model
 from lightning_recipes.engine.process import translate_errors
-from lightning_recipes.networks.features import all_logits
 from lightning_recipes.networks.preprocessing import Normalize
 from lightning_recipes.networks.probing import choose_memory_format
 from lightning_recipes.schema.section import DEMO_PREFIX
@@ -101,10 +102,11 @@ class ModelData:
     def top1(self, network: nn.Module) -> float:
         """Scores a classifier on the first validation set, which is decoded only once for any number of calls."""
         pixels, labels = self._validation
+        scoring = cast(ClassificationConfig, self.model.config).scoring
         batches, hits = zip(pixels.split(list(map(len, labels))), labels, strict=True), 0
         with full_precision(self.device):
             for images, truth in progress(batches, desc="Scoring", total=len(labels), **_BAR):
-                logits = all_logits(network(self.normalize(images.to(self.device))))[0]
+                logits = logits_over_views(network, self.normalize(images.to(self.device)), scoring)
                 hits += int((logits.argmax(1).cpu() == truth).sum())
         return hits / len(pixels)
 

@@ -17,11 +17,11 @@ from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.classification import metrics
 from lightning_recipes.classification.module import ClassificationModule
+from lightning_recipes.classification.views import logits_over_views
 from lightning_recipes.core.scoring import Records, compute_on_full_set
 from lightning_recipes.data.sampling import images_and_labels
 from lightning_recipes.int8 import arithmetic, layers
 from lightning_recipes.int8.config import QuantConfig, unsupported_setting
-from lightning_recipes.networks.features import all_logits
 from lightning_recipes.networks.probing import evaluating
 from lightning_recipes.schema.section import checked
 
@@ -262,7 +262,7 @@ class Int8Module(ClassificationModule):
         images, labels = images_and_labels(batch)
         images, records = self.normalized(images), {"label": labels}
         for name, network in self._scored_networks.items():
-            logits = all_logits(network(images))[0]
+            logits = logits_over_views(network, images, self.scoring_config)
             record = metrics.record(logits, labels)
             records[f"guess_{name}"] = record["guesses"][:, 0]
             if name == self.variant:

@@ -23,7 +23,7 @@ def _for_schedules(*names: str) -> Needs:
 
 
 class GroupConfig(Section):
-    """Any other key, such as `weight_decay` or `momentum`, replaces the optimizer's for these layers."""
+    """Any other key, such as `momentum`, replaces the optimizer's for these layers."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -31,6 +31,8 @@ class GroupConfig(Section):
     """The network's layers or parameters, by name or pattern, as in `[fc,*.bias]`."""
     lr_scale: NonNegativeFloat = 1.0
     """Their rate, as a multiple of the schedule's."""
+    weight_decay: NonNegativeFloat | None = None
+    """Their weight decay, in place of the optimizer's."""
     schedule_share: Annotated[float, Field(gt=0, le=1)] = 1.0
     """They go through the whole schedule in this share of the run."""
 
@@ -120,6 +122,8 @@ class ScheduleConfig(Replaceable):
             if self.warmup:
                 raise ValueError("schedule.warmup is for our own schedules, and schedule._target_ sets every rate.")
             return self
+        if self.interval == "epoch" and self.warmup and not self.warmup_lr:
+            raise ValueError("schedule.interval=epoch needs schedule.warmup_lr, or the first epoch has a rate of 0.")
         if self.milestones and self.period:
             raise ValueError("Give either schedule.milestones or schedule.period, not both.")
         if self.name != "step" and (self.milestones or self.period):

@@ -138,7 +138,8 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
             self._warn_of_other_settings(weights)
         if model.name == "rcan" and is_rcan_it(weights.tensors):
             weights = replace(weights, tensors=from_rcan_it(weights.tensors))
-        upsampler = "tail" if model.target else _last_layer(network) if is_community(model) else "tail.0"
+        is_whole_tail = model.target or model.name == "fsrcnn"
+        upsampler = "tail" if is_whole_tail else _last_layer(network) if is_community(model) else "tail.0"
         ours, theirs = (_shapes(tensors, upsampler) for tensors in (network.state_dict(), weights.tensors))
         # ×1 has no upsampler.
         may_lack_one = model.name in ("rcan", "edsr") and bool(_shapes(weights.tensors, "tail.1"))

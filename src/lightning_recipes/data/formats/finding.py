@@ -16,6 +16,7 @@ from braceexpand import braceexpand
 
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
+from lightning_recipes.base.paths import slashed
 from lightning_recipes.data.findings import Report, as_keys, ignore
 from lightning_recipes.data.formats.databases import find_databases, read_database
 from lightning_recipes.data.formats.datasets import Datasets, dataset_readers
@@ -106,7 +107,7 @@ def stored_behind(
         return next(place for place in (Path(folder), *Path(folder).parents) if os.path.exists(place))  # noqa: PTH110
 
     starts = [(file.path.parent, file.columns["path"]) for file in files if file.path.parent.is_dir()]
-    paths = (os.path.join(start, path) for start, column in starts for path in column)  # noqa: PTH118
+    paths = (slashed(os.path.join(start, path)) for start, column in starts for path in column)  # noqa: PTH118
     if not (first := next(paths, "")) or os.path.isfile(first):  # noqa: PTH113
         return None
     place = holder(first.rpartition("/")[0])
@@ -123,7 +124,8 @@ def _as_files(stores: Sequence[Store], options: ReadOptions, more: Sequence[Imag
     if not (parts := [*(_read(store, bare).images for store in stores), *more]):
         return None
     folder = Path(os.path.commonpath([part.folder for part in parts]))
-    names = (part.path(at).removeprefix(f"{folder}/") for part in parts for at in range(len(part)))
+    prefix = f"{slashed(folder)}/"
+    names = (part.path(at).removeprefix(prefix) for part in parts for at in range(len(part)))
     quiet = replace(options, report=ignore, kind="identity")
     return StoredFiles(folder, names, Joined(parts), partial(_labels_by_path, stores, quiet))
 

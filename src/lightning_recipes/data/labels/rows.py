@@ -15,6 +15,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from lightning_recipes.base.errors import format_truncated
+from lightning_recipes.base.paths import slashed
 from lightning_recipes.data.findings import Findings, Report
 from lightning_recipes.data.labels.tables import LabelFile
 from lightning_recipes.data.listing import SETS, FileList, image_files, leaves_out
@@ -103,7 +104,7 @@ class RowMatcher:
 
     def __post_init__(self) -> None:
         self.is_listed, self._copies = self.names is not None, dict[str, str | None]()
-        self._prefix = os.path.join(self.folder, "")  # noqa: PTH118 (A Path for each of millions of rows is slow.)
+        self._prefix = f"{slashed(self.folder).rstrip('/')}/"  # A Path for each of millions of rows is slow.
 
     @cached_property
     def finder(self) -> FileFinder:
@@ -115,9 +116,9 @@ class RowMatcher:
         if self.is_listed and (name := written.removeprefix(self._prefix)) in self.finder.exact:
             return [name]
         if os.path.isfile(path := f"{start}/{written}"):  # noqa: PTH113
-            path = os.path.normpath(path)
+            path = slashed(os.path.normpath(path))
             name = path.removeprefix(self._prefix)
-            return [name if name != path else os.path.relpath(path, self.folder)]
+            return [name if name != path else slashed(os.path.relpath(path, self.folder))]
         if os.path.isabs(written) and os.path.isfile(written):  # noqa: PTH113, PTH117
             name = written.removeprefix(self._prefix)
             return [self._own_copy(name) if name == written and self.prefers_copies else name]

@@ -16,7 +16,7 @@ from torch.nn import functional
 from lightning_recipes.base.cache import file_stamp
 from lightning_recipes.base.console import progress, say, warn
 from lightning_recipes.base.errors import Damaged, RecipeError, format_truncated, nearest
-from lightning_recipes.base.paths import absolute
+from lightning_recipes.base.paths import absolute, slashed
 from lightning_recipes.core.predictor import as_list, path_of
 from lightning_recipes.data.findings import Report, refuse
 from lightning_recipes.data.formats.finding import stored_files, within_shard
@@ -255,8 +255,8 @@ def usable_entries(saved: Saved, folder: Path, model: Embedder) -> Entries:
             f"keys, or make it again with `predict input=DIR output={folder}`."
         )
     if maker is None and not any(entries.identities) and len(entries):
-        top = len(os.path.commonpath(entries.paths).rstrip("/")) + 1
-        entries = replace(entries, identities=identities_in_names([path[top:] for path in entries.paths]))
+        top = len(slashed(os.path.commonpath(entries.paths)).rstrip("/")) + 1
+        entries = replace(entries, identities=identities_in_names([slashed(path)[top:] for path in entries.paths]))
     return entries
 
 
@@ -350,6 +350,6 @@ def _read_label_file(label_file: Path, report: Report) -> dict[str, str]:
     for row, (written, identity) in enumerate(zip(table.columns["path"], table.columns["identity"], strict=True)):
         if name := matcher.only(table, row, matcher.candidates(written, label_file.parent, label_file.stem)):
             identity = "" if identity == _NOBODY[0] else identity
-            if listed.setdefault(os.path.normpath(name), identity) != identity:
+            if listed.setdefault(slashed(os.path.normpath(name)), identity) != identity:
                 report(f"{table.where(row)}: {name} was listed before with another identity. Keep one row.")
     return listed

@@ -214,8 +214,8 @@ def _read(folder: Path, vectors: Path, table: Path, manifest: Path) -> Saved:
         content = json.loads(manifest.read_bytes())
         refuse_newer(folder, content["format_version"], FORMAT_VERSION)
         described = Manifest.model_validate(content)
-    mapped, columns = np.lib.format.open_memmap(vectors, "r"), _read_table(table)
-    mapped = mapped if CAN_REPLACE_OPEN_FILES else np.array(mapped)
+    mapped: np.ndarray = np.lib.format.open_memmap(vectors, "r")
+    mapped, columns = mapped if CAN_REPLACE_OPEN_FILES else np.array(mapped), _read_table(table)
     if mapped.ndim != 2 or mapped.dtype.kind != "f" or len(mapped) != len(columns[0]):
         raise ValueError(f"{TABLE} has {len(columns[0]):,} rows, and {VECTORS} is {mapped.dtype} {list(mapped.shape)}")
     entries = Entries(Vectors.of(mapped), *columns)

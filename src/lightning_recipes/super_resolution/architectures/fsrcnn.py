@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -30,13 +31,16 @@ class _Deconvolution(nn.ConvTranspose2d):
     def __init__(self, width: int, scale: int) -> None:
         super().__init__(width, 1, 9, stride=scale, padding=4, output_padding=scale - 1)
         self.scale, self.reach = scale, math.ceil(4 / scale)
+        # The kernel has one shape at every scale. By this one's shape, a file of weights tells which it is for.
+        self.register_buffer("scale_mark", torch.zeros(scale))
 
     def forward(self, features: Tensor, output_size: None = None) -> Tensor:  # type: ignore[override]
         scale, taps, before = self.scale, 2 * self.reach + 1, self.scale * self.reach - 4
         # Each of an input pixel's scale² outputs takes every scale-th tap of the kernel.
         padded = functional.pad(self.weight, (before, taps * scale - 9 - before) * 2)
         kernels = padded.reshape(-1, taps, scale, taps, scale).permute(2, 4, 0, 1, 3).flatten(0, 1).flip(2, 3)
-        return functional.pixel_shuffle(functional.conv2d(features, kernels, padding=self.reach), scale) + self.bias
+        bias = None if self.bias is None else self.bias.expand(scale**2)
+        return functional.pixel_shuffle(functional.conv2d(features, kernels, bias, padding=self.reach), scale)
 
 
 class FSRCNN(nn.Module):

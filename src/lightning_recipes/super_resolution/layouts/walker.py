@@ -14,6 +14,7 @@ import numpy as np
 
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, format_truncated
+from lightning_recipes.base.paths import slashed
 from lightning_recipes.data.findings import BY_TABLE, Findings, as_keys, refuse
 from lightning_recipes.data.listing import SETS, FileList, Folder, ImageList, image_files, sets_named, subfolders
 from lightning_recipes.data.splits.reader import Splits
@@ -46,7 +47,7 @@ class PairWalker(Walker):
         is_album = list(sets) == ["train"] and len(inner) == 1 and inner[0].lower() not in SETS
         if not is_album or self._by_folders(root, inner) or (table := sets["train"]()).source:
             return sets
-        names = (path.removeprefix(f"{root}/") for path in table.paths())
+        names = (path.removeprefix(f"{slashed(root)}/") for path in table.paths())
         table = table if table.inputs else replace(table, images=FileList(root, names))
         return {"train": lambda: table}
 
