@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 @contextmanager
 def on_fake_cuda(networks, dtype):
     """Moves the networks to fake CUDA tensors, and turns CUDA's own autocast on."""
+    if torch.__version__ < "2.14":
+        pytest.skip("older torch wants a driver for fake CUDA tensors")
     with FakeTensorMode(allow_non_fake_inputs=True):
         for layer in {layer for network in networks for layer in network.modules()}:
             for name, weight in layer._parameters.items():

@@ -153,6 +153,8 @@ def to_int8(model: onnx.ModelProto, batches: Sequence[Tensor]) -> onnx.ModelProt
             settings |= {"op_types_to_quantize": ["Conv", "Gemm", "MatMul"], "nodes_to_exclude": _on_pixels(model)}
             quantize_static(model, path, _Feed(batches), activation_type=QuantType.QUInt8, **settings)
         else:
+            # It transposes a Gemm's weights, and would trip over the shapes that older torch notes for them.
+            model.graph.ClearField("value_info")
             quantize_dynamic(model, path, op_types_to_quantize=["MatMul"], **settings)
         return onnx.load(path)
 
