@@ -37,6 +37,7 @@ def test_each_demo_runs_with_posix_hidden_and_spawned_workers(name):
     assert f"PASSED {name}" in python("-m", "support.demos", "--like-windows", name)
 
 
+@pytest.mark.slow
 def test_the_readmes_example_runs_as_a_script_with_spawned_workers(colours, tmp_path):
     example = re.search(r"```python\n(.*?)```", (REPOSITORY / "README.md").read_text(), re.S)[1]
     example = example.replace('"my_photos"', f'"{colours}", workers=1').replace("128", "32")
@@ -62,12 +63,11 @@ SPAWNING = """
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("guard", "work", "printed"),
     [
-        ('__name__ == "__main__"', "own", "SET_UP_BY"),
-        ('__name__ == "__main__"', "os.getenv", "__mp_main__"),
+        pytest.param('__name__ == "__main__"', "own", "SET_UP_BY", marks=pytest.mark.slow),
+        pytest.param('__name__ == "__main__"', "os.getenv", "__mp_main__", marks=pytest.mark.slow),
         ("True", "os.getenv", "__main__"),
         ("True", "own", "Put the script's work under"),
     ],

@@ -135,7 +135,8 @@ def hub_network(plan: Plan, recipe: str, tags: bool) -> str:
         hf.Dinov2Model(hf.Dinov2Config(**sizes)).save_pretrained(folder)
         hf.BitImageProcessor(size={"shortest_edge": 36}, crop_size=32).save_pretrained(folder)
     keys = plan.keys(steps=2) | {"model.name": str(folder), "data.batch_size": 8, "data.multi_label": tags}
-    run = train(recipe, keys | {"data.root": plan.tags if tags else plan.small_photos})
+    root = plan.tags if tags else plan.small_photos
+    run = train(recipe, keys | {"data.root": root, "data.val_root": root})
     return same_on_cpu(plan, run)
 
 

@@ -196,8 +196,9 @@ def test_the_augmentations_of_every_classification_recipe_load(photos):
     recipes = [load_recipe(name) for name in list_recipes()]
     chosen = [recipe for recipe in recipes if recipe.data.backends == ("torch", "dali")]
     assert len(chosen) > 3
-    for recipe in chosen:
-        data = load_recipe(recipe, {"data.backend": "dali", "data.root": photos, "data.batch_size": 12}).data
+    for recipe in (recipe for recipe in chosen if not recipe.augment.needs_workers):
+        keys = {"data.backend": "dali", "data.on_device": False, "data.root": photos, "data.batch_size": 12}
+        data = load_recipe(recipe, keys).data
         settings = data.model_dump() | {"workers": 0, "image_size": 32}
         module = ClassificationDataModule(**settings, augment=recipe.augment, splits=["train"])
         assert next(iter(module.train_dataloader()))["image"].shape[:2] == (12, 3)

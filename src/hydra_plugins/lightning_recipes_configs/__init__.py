@@ -59,4 +59,6 @@ class ShippedConfigs(ConfigSource):
 class LightningRecipesSearchPath(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         if (spec := find_spec("lightning_recipes")) and spec.origin:
-            search_path.append("lightning_recipes", f"{ShippedConfigs.scheme()}://{Path(spec.origin).parent}")
+            package = Path(spec.origin).parent
+            home = package if (package / "conf").is_dir() else package.parents[1]  # Installed, or in a checkout.
+            search_path.append("lightning_recipes", f"{ShippedConfigs.scheme()}://{home}")
