@@ -1,8 +1,7 @@
 # @package _global_
 # A small, fast network on CIFAR-10, from scratch
 #
-# Source:   the network and its one-cycle schedule follow Keller Jordan's airbench. That is twice to four times as
-#           wide, whitens by the data's own patches, uses Muon or SGD on larger batches, and averages six views to score
+# Source:   the network and its one-cycle schedule follow Keller Jordan's airbench, which cifar10_airbench has in full
 # Command:  python train.py recipe=cifar10 data.root=/data/cifar10
 # Proof:    trained: top-1 0.80 from 10,000 of the 50,000 training images (docs/benchmarks.md)
 # Cost:     six minutes on two CPU cores for those

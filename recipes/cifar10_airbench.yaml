@@ -4,7 +4,7 @@
 # Source:    Keller Jordan's airbench94_muon (KellerJordan/cifar10-airbench)
 # Command:   python train.py recipe=cifar10_airbench data.root=/data/cifar10
 # Published: 94.01% as the mean of 200 runs, with six views of each image
-# Proof:     trained (docs/benchmarks.md)
+# Proof:     trained: 94.10% and 94.13% with seeds 0 and 1 (docs/benchmarks.md)
 # Cost:      0.29 PFLOP: half an hour on two CPU cores. Its author's script takes 2.59 s on an A100
 defaults:
   - /schedule/polynomial

@@ -6,7 +6,7 @@
 # Differs:   the paper trains with SGD, for far longer. This has Muon, and mirrors the patches too
 # Command:   python train.py recipe=t91_fsrcnn data.root=/data/T91 data.val_root=/data/Set5
 # Published: 36.94 dB on Set5 at ×2
-# Proof:     trained (docs/benchmarks.md)
+# Proof:     trained: 37.07 dB (docs/benchmarks.md)
 # Cost:      20 minutes on one CPU core
 defaults:
   - /schedule/polynomial
