@@ -36,6 +36,7 @@ FETCHING = {"_target_": "timm.models.resnet18", "cache_dir": "elsewhere"}
         callback("LambdaCallback", on_train_start=callback("ModelCheckpoint", dirpath="x")["callbacks"]["x"]),
         logger("CSVLogger", save_dir=""),
         logger("CSVLogger", name="/elsewhere"),
+        logger("CSVLogger", name="D:/elsewhere"),
         logger("TensorBoardLogger", sub_dir="a/../../.."),
         logger("TensorBoardLogger", save_dir="memory://run"),
         logger("WandbLogger"),

@@ -314,12 +314,17 @@ def _without_replaced(
 
 
 def _option_for(file: Path) -> str:
-    return quote(str(file), safe="", errors="surrogateescape")
+    """Spells a path as an option's name. That starts with a slash's code, also where a path starts with a drive."""
+    return quote(f"/{file}", safe="", errors="surrogateescape")
+
+
+def _path_in(option: str) -> str:
+    return unquote(option, errors="surrogateescape")[1:]
 
 
 def readable(text: str) -> str:
     """Returns Hydra's text with paths in place of the option names that spell them."""
-    return re.sub(r"(?:[\w/]+/)?(%2F[^\s'|:]*)", lambda found: unquote(found[1], errors="surrogateescape"), text)
+    return re.sub(r"(?:[\w/]+/)?(%2F[^\s'|:]*)", lambda found: _path_in(found[1]), text)
 
 
 class _FolderSource(ConfigSource):
@@ -352,7 +357,7 @@ class _FolderSource(ConfigSource):
 
     def _file(self, config_path: str) -> Path | None:
         if (name := config_path.rpartition("/")[2]).startswith("%2F"):
-            return Path(unquote(name, errors="surrogateescape"))
+            return Path(_path_in(name))
         file = yaml_file(self._place(config_path))
         return file if file and file.suffix in SUFFIXES else None
 

@@ -100,7 +100,7 @@ def _leaves_its_folder(name: Any) -> bool:
     """Whether a `name`, `version` or `filename` could, when it is joined to a folder."""
     if not isinstance(name, str):
         return False
-    return bool(re.search(r"^[/~$]|(^|/)\.\.(/|$)|://|::|[{}\\]", _FIELD.sub("0", name)))
+    return bool(re.search(r"^([/~$]|[A-Za-z]:)|(^|/)\.\.(/|$)|://|::|[{}\\]", _FIELD.sub("0", name)))
 
 
 def _is_in_run(folder: str | None, config: Path) -> bool:
