@@ -10,6 +10,7 @@ from support.classification import write_classes
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Its import would ask the network for a newer version.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,11 +17,15 @@ from lightning_recipes.base.text import write_csv
 GAP, FOLDS = 120, 3
 
 
-def main() -> None:
-    root = parser(__doc__).parse_args().data.resolve() / "tiles"
+def tiles_of(root: Path) -> tuple[list[Path], list[int]]:
+    """Returns the photos, and the number of each one's tile."""
     paths = sorted(root.glob("MT_*/Imgs/*.jpg"), key=lambda path: int(path.stem.rpartition("_")[2]))
     numbers = [int(path.stem.rpartition("_")[2]) for path in paths]
-    tiles = (np.diff(numbers, prepend=numbers[0]) > GAP).cumsum().tolist()
+    return paths, (np.diff(numbers, prepend=numbers[0]) > GAP).cumsum().tolist()
+
+
+def main() -> None:
+    paths, tiles = tiles_of(root := parser(__doc__).parse_args().data.resolve() / "tiles")
     with tempfile.TemporaryDirectory() as scratch:
         keys = {"data.root": root, "data.pattern": "{label}/Imgs/*.jpg"}
         with (audit(None, keys, output=Path(scratch, "audit")) / "groups.csv").open() as file:

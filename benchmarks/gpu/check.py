@@ -41,6 +41,7 @@ def checks(plan: Plan) -> Iterator[tuple[str, Callable[[], str]]]:
     commands = {"evaluate": one.evaluated, "predict": one.predicted, "protect": one.protected, "audit": one.audited}
     for command, check in commands.items():
         yield f"`{command}`", partial(check, plan)
+    yield "Heat maps", partial(one.heat_maps, plan)
     yield "One-rank process group", partial(several.one_rank, plan)
     yield "Two ranks: the launcher and SyncBN", partial(several.launcher, plan)
     yield "Two ranks: the head's collectives", partial(several.head, plan)

@@ -12,7 +12,7 @@ import torch
 from benchmarks.classification import throughput
 from benchmarks.gpu.plan import NanAtStep3, NoWaiting, Plan, SignalAtStep, Skipped, calling, weights
 from benchmarks.gpu.timings import resnet_setting
-from lightning_recipes import Interrupted, Run, audit, evaluate, predict, protect, train
+from lightning_recipes import Interrupted, Run, audit, evaluate, load, predict, protect, train
 from lightning_recipes.classification.data import ClassificationDataModule
 
 # What each demo's recipe says that it reaches: a score, and the number or the other score that it must beat.
@@ -103,6 +103,14 @@ def predicted(plan: Plan) -> str:
     return f"{len(rows[0])} classes as on the CPU"
 
 
+def heat_maps(plan: Plan) -> str:
+    model, photo = load(classifier(plan).dir), next(plan.few_photos.glob("*/*"))
+    reference, found = (model.to(device).heatmap(photo, model.classes[0]) for device in ("cpu", plan.device))
+    difference = abs(found - reference).max()
+    assert difference < 0.02, f"its map is up to {difference:.2f} from the CPU's"
+    return f"within {difference:.1e} of the CPU's"
+
+
 def protected(plan: Plan) -> str:
     device = {"trainer.accelerator": plan.device}
     file = protect(classifier(plan).dir, device, output="protected.int8", calibration_images=16 if plan.short else 256)
@@ -154,7 +162,7 @@ def same_pixels(plan: Plan, images: torch.Tensor, reference: torch.Tensor, limit
     return difference
 
 
-TRICKS = {"policy": "randaugment", "jitter": 0.2, "erasing": 0.5, "shift": 4}
+TRICKS = {"policy": "randaugment", "jitter": 0.2, "erasing": 0.5, "shift": 4, "rotate": 20, "vertical_flip": 0.5}
 
 
 def batched(plan: Plan, **keys: Any) -> str:
@@ -167,9 +175,12 @@ def dali(plan: Plan) -> str:
     """The pipeline's pixels beside the torch loader's, and then a run that is fed by it."""
     if not (find_spec("nvidia") and find_spec("nvidia.dali")):
         raise Skipped("it needs DALI")
-    worst = max(
-        same_pixels(plan, first_batch(plan, plan.device, *view, backend="dali"), first_batch(plan, "cpu", *view), 3)
-        for view in (("val", {}), ("train", {}), ("train", TRICKS))
-    )
+
+    def difference(*view: Any, **keys: Any) -> float:
+        ours = first_batch(plan, plan.device, *view, backend="dali", **keys)
+        return same_pixels(plan, ours, first_batch(plan, "cpu", *view, **keys), 3)
+
+    views = ("val", {}), ("train", {}), ("train", TRICKS)
+    worst = max(difference(*view, resize=resize) for view in views for resize in ("center", "pad"))
     rates = throughput.recipe(resnet_setting(plan), "data.backend=dali")
     return f"within {worst:.2f} grey levels; ResNet-50 at {statistics.median(rates):,.0f} images/s"

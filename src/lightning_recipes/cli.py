@@ -159,9 +159,12 @@ The images keep their bytes unless one of the first two keys is given.
     ),
     "evaluate": _Command(
         "Score a model",
-        "MODEL [split=val|test] [output=FILE.json] [data.root=DIR] [key=value ...]",
-        f"The checkpoint may also be an exported .onnx file, or protected int8 weights.\n\n{_MODEL}",
-        _function("evaluate", *_MODEL_KEYS, "split", "output"),
+        "MODEL [split=val|test] [output=FILE.json] [predictions=FILE.csv] [data.root=DIR] [key=value ...]",
+        f"""`output` gets the scores, and `predictions` a row for each image. The checkpoint may also be an exported
+.onnx file, or protected int8 weights.
+
+{_MODEL}""",
+        _function("evaluate", *_MODEL_KEYS, "split", "output", "predictions"),
     ),
     "predict": _Command(
         "Write a model's predictions for an image or a folder",
@@ -172,6 +175,8 @@ The images keep their bytes unless one of the first two keys is given.
 For a classifier:
   min_precision=X            abstain below the score from which this share of validation answers was right
   false_reject=X             abstain on unfamiliar images, at the cost of this share of familiar ones
+  min_recall=X negative=C    flag enough images to catch this share of those that are not of class C
+  heatmaps=DIR               write a map of what spoke for each image's label
   embeddings=true            write each image's features to the folder `output`, in place of labels
 
 Re-identification writes a gallery of embeddings to the folder `output`. Its input may also be a label file.

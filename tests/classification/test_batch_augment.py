@@ -29,6 +29,8 @@ def each_seeded(work):
     [
         ({"shift": 5, "erasing": 0.5}, "bilinear", 0),
         ({"jitter": 0.4}, "bilinear", 0.5),
+        ({"vertical_flip": 0.5}, "bilinear", 0),
+        ({"rotate": 180, "vertical_flip": 0.5}, "bilinear", 0.5),
         ({"policy": "trivialaugment"}, "bilinear", 0.5),
         ({"policy": "trivialaugment"}, "nearest", 1),
         ({"policy": "trivialaugment"}, "lanczos", 1),

@@ -50,6 +50,7 @@ def assert_backends_agree(root, split, limit=0.5, **settings):
         {"image_size": [40, 28], "interpolation": "bicubic", "crop_ratio": 0.6},
         {"image_size": 64, "interpolation": "lanczos", "crop_ratio": 1.0},
         {"spec": InputSpec(resize="squash", channels=1, mean=(0.5,), std=(0.2,)), "limit": 1},
+        {"image_size": [41, 28], "resize": "pad"},
     ],
 )
 def test_dali_gives_the_torch_loaders_samples(photos, split, settings):
@@ -66,11 +67,12 @@ def test_every_augmentation_is_kept(photos):
     groups = [
         {"min_crop_area": 0.5, "flip": 1.0, "train_scale": 1.5, "jitter": 0.4, "erasing": 0.5, "repeats": 2},
         {"shift": 3, "policy": "randaugment", "magnitude": 4, "batched": True},
+        {"rotate": 30, "vertical_flip": 0.5},
     ]
     for augment in groups:
         assert_backends_agree(photos, "train", 6, augment=augment)
-    # A new key must be tried here, unless the module carries it out. `start_scale` is in the test of resuming.
-    elsewhere = {"mixup", "cutmix", "mix_off", "start_scale"}
+    # A new key must be tried here, unless the module does it or DALI refuses it. `start_scale` is tried on resuming.
+    elsewhere = {"transforms", "mixup", "cutmix", "mix_off", "start_scale"}
     assert AugmentConfig.model_fields.keys() == elsewhere.union(*groups)
 
 

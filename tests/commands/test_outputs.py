@@ -67,6 +67,7 @@ WRITERS = {
     "e/embeddings.npy": lambda runs, root, **more: predict(runs["reid"], input=root / "val", output="e", **more),
     "e/paths.csv": lambda runs, root, **more: predict(runs["reid"], input=root / "val", output="e", **more),
     "s.json": lambda runs, root, **more: evaluate(runs["classification"], output="s.json", **more),
+    "rows.csv": lambda runs, root, **more: evaluate(runs["classification"], predictions="rows.csv", **more),
     "w.safetensors": lambda runs, root, **more: export(runs["classification"], output="w.safetensors", **more),
     "w.int8": lambda runs, root, **more: protect(runs["classification"], output="w.int8", **more),
     "f/trials.csv": lambda runs, root, **more: faults(runs["classification"], output="f", rates=0.1, repeats=1, **more),

@@ -1,3 +1,4 @@
+import csv
 import io
 import os
 import pickle
@@ -137,3 +138,11 @@ def test_text_lists_are_read_as_people_save_them_and_their_faults_named(lfw, tmp
         path.write_text(content)
         with pytest.raises(RecipeError, match=message):
             read_pairs(path)
+
+
+def test_evaluate_writes_a_row_for_each_pair_of_each_list(run):
+    evaluate(run.dir, predictions="rows.csv")
+    with Path("rows.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["same"] == "true" for row in rows] == SAME * 2
+    assert {row["set"] for row in rows} == {"val/agedb_30", "val/lfw"}

@@ -130,3 +130,16 @@ def test_a_failure_in_drawing_never_costs_a_run(broken, colours, monkeypatch, ca
     assert run.result.status == "finished"
     assert "division by zero" in capsys.readouterr().out
     assert (run.dir / "report.html").exists() == broken.endswith("pictures")
+
+
+def test_mistakes_come_once_for_each_group_and_scores_beside_guessing(tmp_path):
+    write_classes(tmp_path / "data" / "train", {"a": 6, "b": 6})
+    write_classes(tmp_path / "data" / "val", {"a": 9, "b": 3}, size=(70, 90))
+    keys = {"data__group_by": "folder", "optimizer__lr": 0, "trainer__max_epochs": 1}
+    run = train_tiny(tmp_path / "data", report=True, **keys)
+    text = Page(run.dir / "report.html").text
+    wrong = round(12 * (1 - run.metrics["val/top1"]))
+    assert (text.count("more of its group"), f"and {wrong - 1} more of its group" in text) == (1, True)
+    assert "0.7500 by always guessing a" in text
+    assert "Misses against false alarms" in text
+    assert "top5" not in text

@@ -28,7 +28,7 @@ from lightning_recipes.data.images import (
     resized_crop,
     to_tensor,
 )
-from lightning_recipes.schema.spec import InputSpec
+from lightning_recipes.schema.spec import Box, InputSpec, Resize
 
 _LOG_ASPECT = math.log(4 / 3)
 _ATTEMPTS = 10
@@ -45,19 +45,21 @@ def crop_size(spec: InputSpec, config: AugmentConfig, progress: float = 1.0) -> 
     return height, width
 
 
-def random_box(width: int, height: int, min_area: float) -> tuple[int, int, int, int]:
+def random_box(width: int, height: int, min_area: float, resize: Resize = "center") -> Box:
     """Inception's random crop: an area from `min_area` to all of the image, at an aspect from 3:4 to 4:3.
 
-    torchvision's draws from the same distribution, but needs the decoded image and takes longer.
+    Where scoring sees the whole image, that aspect is relative to the image's own. torchvision's draws from the same
+    distribution, but needs the decoded image and takes longer.
     """
+    shape = 1 if resize == "center" else width / height
     for area, aspect, across, down in torch.rand(_ATTEMPTS, 4).tolist():
         pixels = width * height * (min_area + (1 - min_area) * area)
-        ratio = math.exp(_LOG_ASPECT * (2 * aspect - 1))
+        ratio = shape * math.exp(_LOG_ASPECT * (2 * aspect - 1))
         w, h = round(math.sqrt(pixels * ratio)), round(math.sqrt(pixels / ratio))
         if 0 < w <= width and 0 < h <= height:
             left, top = int(across * (width - w + 1)), int(down * (height - h + 1))
             return left, top, left + w, top + h
-    w, h = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
+    w, h = min(width, round(height * shape * 4 / 3)), min(height, round(width / shape * 4 / 3))
     left, top = (width - w) // 2, (height - h) // 2
     return left, top, left + w, top + h
 
@@ -70,7 +72,8 @@ def crop_and_flip(
         image = read_input(source, spec, name)
         view = for_scoring(image, spec if size == spec.size else spec.model_copy(update={"size": size}))
         return shift_and_flip(view, config.shift, config.flip_chance)
-    pixels = resized_crop(source, partial(random_box, min_area=config.min_crop_area), size, spec, name)
+    choose = partial(random_box, min_area=config.min_crop_area, resize=spec.resize)
+    pixels = resized_crop(source, choose, size, spec, name)
     return mirror(pixels) if torch.rand(()).item() < config.flip_chance else pixels
 
 
@@ -95,26 +98,25 @@ def mirrored_positions(length: int, margin: int) -> np.ndarray:
     return np.pad(np.arange(length), margin, "reflect")
 
 
-def distorts(config: AugmentConfig) -> bool:
+def distorts(spec: InputSpec, config: AugmentConfig) -> bool:
     """Whether `distort` has anything to do."""
-    return bool(config.jitter or config.policy or config.erasing)
+    return bool(operations(spec, config) or config.erasing)
 
 
 def distort(pixels: Tensor, spec: InputSpec, config: AugmentConfig) -> Tensor:
-    """Colour jitter, the policy and erasing, on one C×H×W uint8 image on the CPU. The input is left as it is."""
-    if not distorts(config):
-        return pixels
-    if config.jitter or config.policy:
+    """Applies the `operations` and erasing to one C×H×W uint8 image on the CPU. The input is left as it is."""
+    if steps := operations(spec, config):
         # Pillow runs these faster than torch does on one image.
         image = read_image(pixels, spec.channels)
-        for operation in operations(spec, config):
+        for operation in steps:
             image = operation(image)
         pixels = to_tensor(image)
     return eraser(spec, config)(pixels) if config.erasing else pixels
 
 
 def operations(spec: InputSpec, config: AugmentConfig) -> list[v2.Transform]:
-    return _operations(config.jitter, config.policy, config.magnitude, spec.interpolation, spec.mean_color)
+    """Returns the vertical flip, the rotation, the jitter and the policy, as far as the config has them."""
+    return _operations(spec, config.vertical_flip, config.rotate, config.jitter, config.policy, config.magnitude)
 
 
 def eraser(spec: InputSpec, config: AugmentConfig) -> v2.RandomErasing:
@@ -123,23 +125,25 @@ def eraser(spec: InputSpec, config: AugmentConfig) -> v2.RandomErasing:
 
 @cache
 def _operations(
-    jitter: float, policy: str | None, magnitude: int, interpolation: str, fill: tuple[int, ...]
+    spec: InputSpec, vertical_flip: float, rotate: float, jitter: float, policy: str | None, magnitude: int
 ) -> list[v2.Transform]:
     # Pillow has no Lanczos filter for rotations and shears.
-    shared: dict[str, Any] = {
-        "interpolation": InterpolationMode(interpolation.replace("lanczos", "bicubic")),
-        "fill": fill,
-    }
+    interpolation = spec.interpolation.replace("lanczos", "bicubic")
+    shared: dict[str, Any] = {"interpolation": InterpolationMode(interpolation), "fill": spec.mean_color}
+    in_timm: dict[str, Any] = {"img_mean": spec.mean_color, "interpolation": str_to_pil_interp(interpolation)}
     policies = {
-        "autoaugment": v2.AutoAugment(v2.AutoAugmentPolicy.IMAGENET, **shared),
-        "randaugment": v2.RandAugment(magnitude=magnitude, **shared),
-        "trivialaugment": v2.TrivialAugmentWide(**shared),
-        "timm_randaugment": rand_augment_transform(
-            f"rand-m{magnitude}-mstd0.5-inc1",
-            {"img_mean": fill, "interpolation": str_to_pil_interp(shared["interpolation"].value)},
-        ),
+        "autoaugment": partial(v2.AutoAugment, v2.AutoAugmentPolicy.IMAGENET, **shared),
+        "randaugment": partial(v2.RandAugment, magnitude=magnitude, **shared),
+        "trivialaugment": partial(v2.TrivialAugmentWide, **shared),
+        "timm_randaugment": partial(rand_augment_transform, f"rand-m{magnitude}-mstd0.5-inc1", in_timm),
     }
-    return [*([v2.ColorJitter(jitter, jitter, jitter)] if jitter else []), *([policies[policy]] if policy else [])]
+    steps = (
+        vertical_flip and v2.RandomVerticalFlip(vertical_flip),
+        rotate and v2.RandomRotation(rotate, **shared),
+        jitter and v2.ColorJitter(jitter, jitter, jitter),
+        policy and policies[policy](),
+    )
+    return list(filter(None, steps))
 
 
 @cache

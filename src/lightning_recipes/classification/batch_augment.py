@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
 from lightning_recipes.base import internals
+from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.classification.augment import draw_shift, eraser, operations
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.classification.samples import ClassSamples
@@ -23,7 +24,7 @@ from lightning_recipes.data.sampling import Batch, BatchIndices, Samples
 from lightning_recipes.schema.spec import InputSpec
 
 # Each takes N×C×H×W uint8 images and an N×1×1×1 amount, as torchvision's policies define that.
-_RECOLOURINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_CHANGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Brightness": lambda images, amount: images * (1 + amount),
     "Color": lambda images, amount: images + (images - _grey(images)) * amount,
     "Contrast": lambda images, amount: images + (images - _grey(images).mean((2, 3), True).round()) * amount,
@@ -33,11 +34,12 @@ _RECOLOURINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "AutoContrast": lambda images, _: v2.functional.autocontrast(images),
     "Equalize": lambda images, _: v2.functional.equalize(images),
     "Invert": lambda images, _: 255 - images,
+    "FlipVertical": lambda images, _: images.flip(2),
 }
 _WARPS = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
-_NAMES = ("Identity", *_WARPS, *_RECOLOURINGS)
+_NAMES = ("Identity", *_WARPS, *_CHANGES)
 _JITTERS = (("Brightness", "brightness_factor"), ("Contrast", "contrast_factor"), ("Color", "saturation_factor"))
-_MOST_STEPS = 5  # Three of jitter and two of a policy.
+_MOST_STEPS = 7  # A flip, a rotation, three of jitter and two of a policy.
 
 
 def draw(size: tuple[int, int], spec: InputSpec, config: AugmentConfig) -> dict[str, np.ndarray]:
@@ -51,7 +53,7 @@ def draw(size: tuple[int, int], spec: InputSpec, config: AugmentConfig) -> dict[
 def draw_distortions(image: Tensor, spec: InputSpec, config: AugmentConfig) -> dict[str, np.ndarray]:
     """What `distort` would draw. Only the image's shape is looked at."""
     drawn = {}
-    if config.jitter or config.policy:
+    if operations(spec, config):
         drawn["steps"] = draw_steps(image, spec, config)
     if config.erasing:
         box = eraser(spec, config).make_params([image]) if torch.rand(1) < config.erasing else {}
@@ -60,7 +62,7 @@ def draw_distortions(image: Tensor, spec: InputSpec, config: AugmentConfig) -> d
 
 
 def draw_steps(image: Tensor, spec: InputSpec, config: AugmentConfig) -> np.ndarray:
-    """Draws the jitter and the policy, as a row of code and amount for each operation."""
+    """Draws the `operations`, as a row of code and amount for each step."""
     steps = [step for operation in operations(spec, config) for step in _steps_of(operation, image)]
     steps += [("Identity", 0.0)] * (_MOST_STEPS - len(steps))
     return np.array([(_NAMES.index(name), amount) for name, amount in steps])
@@ -71,7 +73,13 @@ def _steps_of(operation: v2.Transform, image: Tensor) -> list[tuple[str, float]]
         drawn = operation.make_params([image])
         chosen = [_JITTERS[position] for position in drawn["fn_idx"].tolist() if position < len(_JITTERS)]
         return [(name, drawn[key] - 1) for name, key in chosen]
-    return internals.policy_draws(operation, image)
+    if isinstance(operation, v2.RandomVerticalFlip):
+        return [("FlipVertical", 0.0)] if torch.rand(1) < operation.p else []
+    if isinstance(operation, v2.RandomRotation):
+        return [("Rotate", operation.make_params([image])["angle"])]
+    if isinstance(operation, v2.AutoAugment | v2.RandAugment | v2.TrivialAugmentWide):
+        return internals.policy_draws(operation, image)
+    raise RecipeError(f"{type(operation).__name__} cannot run on a batch. Set augment.batched=false.")
 
 
 def sent(values: Any, device: torch.device) -> Tensor:
@@ -98,7 +106,7 @@ def apply(images: Tensor, drawn: dict[str, Tensor], spec: InputSpec) -> Tensor:
                 changed = _warped(images[where], sent(np.array(matrices, np.float32), device), spec, fill)
             else:
                 amount = sent(amounts[chosen].astype(np.float32), device)
-                changed = _RECOLOURINGS[name](images[where], amount.view(-1, 1, 1, 1))
+                changed = _CHANGES[name](images[where], amount.view(-1, 1, 1, 1))
             images[where] = changed.clamp(0, 255).to(torch.uint8)
     if "erased" in drawn:
         _erase(images, drawn["erased"], fill)

@@ -57,6 +57,10 @@ class Outcomes(ABC):
         """The cross-entropy, summed over all images."""
 
     @abstractmethod
+    def predictions(self, calibration: Calibration) -> Tensor:
+        """Each image's class, or its row of tags."""
+
+    @abstractmethod
     def answers(self, calibration: Calibration) -> tuple[Tensor, Tensor]:
         """Each image's score, and whether its prediction is right."""
 
@@ -68,7 +72,8 @@ class Outcomes(ABC):
 class ClassOutcomes(Outcomes):
     def __init__(self, records: Records, outputs: int) -> None:
         self.ranked, self.own = records["ranked"].double(), records["own_logit"].double()
-        self.right, self.count = records["guesses"][:, 0] == records["label"], len(self.own)
+        self.guesses = records["guesses"][:, 0]
+        self.right, self.count = self.guesses == records["label"], len(self.own)
         self.lengths = torch.tensor(_run_lengths(outputs), dtype=torch.float64)
 
     def _normalizer(self, temperature: float) -> Tensor:
@@ -77,6 +82,9 @@ class ClassOutcomes(Outcomes):
     def loss(self, temperature: float, smoothing: float = 0.0) -> float:
         target = self.own.lerp(self.ranked @ self.lengths / self.lengths.sum(), smoothing)
         return (self._normalizer(temperature) - target / temperature).sum().item()
+
+    def predictions(self, calibration: Calibration) -> Tensor:
+        return self.guesses
 
     def answers(self, calibration: Calibration) -> tuple[Tensor, Tensor]:
         return self.forecasts(calibration.temperature)
@@ -92,6 +100,9 @@ class TagOutcomes(Outcomes):
     def loss(self, temperature: float, smoothing: float = 0.0) -> float:
         targets = self.tags.double() * (1 - smoothing) + smoothing / 2
         return functional.binary_cross_entropy_with_logits(self.logits / temperature, targets, reduction="sum").item()
+
+    def predictions(self, calibration: Calibration) -> Tensor:
+        return calibration.tags(self.logits)[0]
 
     def answers(self, calibration: Calibration) -> tuple[Tensor, Tensor]:
         given, scores = calibration.tags(self.logits)

@@ -5,7 +5,7 @@ This is the plain data that checkpoints keep and `predict` uses. `calibration.py
 
 import base64
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_recipes.base.console import warn
-from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.config import ClassifierOptions
 from lightning_recipes.networks.features import nearest_rows
 
@@ -31,6 +31,28 @@ class Cutoff(NamedTuple):
     """The share of the images that got an answer."""
 
 
+MOST_CLASSES = 100
+"""The most classes or tags for which validation keeps what `min_recall` needs."""
+
+
+class FlagLimit(NamedTuple):
+    """What flagging the images whose probability of one class is at most `limit` gave on the validation images."""
+
+    limit: float
+    recall: float
+    """The share of the other classes' images that it is expected to flag."""
+    low: float
+    high: float
+    """The ends of that share's 95% interval."""
+    false_alarms: float
+    """The share of the class's own images that it flagged."""
+
+    @staticmethod
+    def first(limits: "Sequence[FlagLimit]", recall: float) -> "FlagLimit":
+        """Returns the lowest with this recall, or else the highest there is."""
+        return next((limit for limit in limits if limit.recall >= recall), limits[-1])
+
+
 class Calibration(BaseModel):
     """The defaults change nothing."""
 
@@ -40,6 +62,8 @@ class Calibration(BaseModel):
     """The probability from which each tag is given. Without them it is 0.5."""
     cutoffs: list[Cutoff] = []
     """The cutoffs, by rising score and precision."""
+    flag_limits: dict[int, list[FlagLimit]] = {}
+    """The limits by rising recall, for the position of each class that can be the negative one."""
     images: int = 0
     """How many validation images all this was chosen on."""
 
@@ -167,3 +191,43 @@ def _farthest(false_reject: float, references: References | None) -> float:
     if ((known := len(references.usual)) + 1) * false_reject < 1:
         warn(f"false_reject={false_reject:g} rests on {known:,} image(s), so expect about {1 / (known + 1):.2g}.")
     return references.limit(false_reject)
+
+
+@dataclass(frozen=True)
+class Flagging:
+    """The rule of `min_recall`. It flags the images that may be of another class than the negative one."""
+
+    negative: str
+    position: int
+    limit: FlagLimit
+
+    @classmethod
+    def of(
+        cls, options: ClassifierOptions, calibration: Calibration | None, classes: Sequence[str]
+    ) -> "Flagging | None":
+        if (recall := options.min_recall) is None or (negative := options.negative) is None:
+            return None
+        if negative not in classes:
+            raise RecipeError(f"negative={negative} is not among the model's classes: {format_truncated(classes, 10)}.")
+        if len(classes) > MOST_CLASSES:
+            raise RecipeError(f"min_recall is for models of up to {MOST_CLASSES} classes, not {len(classes):,}.")
+        if not (calibration and (limits := calibration.flag_limits.get(position := classes.index(negative)))):
+            raise RecipeError(
+                f"min_recall needs limits from a validation set with images of {negative} and others. These weights "
+                "have none. Train with such a set, and with confidence.calibrate=true and checkpointing.best=monitor."
+            )
+        if (limit := FlagLimit.first(limits, recall)).recall < recall:
+            warn(f"The validation images are too few to show min_recall={recall:g}. Expect about {limit.recall:.1%}.")
+        return cls(negative, position, limit)
+
+    def flags(self, chances: Tensor) -> list[bool]:
+        """An image whose probabilities are not numbers is flagged."""
+        return (~(chances[:, self.position] > self.limit.limit)).tolist()
+
+    def line(self) -> str:
+        limit, recall, low, high, false_alarms = self.limit
+        return (
+            f"An image is flagged if its probability of {self.negative} is at most {limit:.4g}. By the validation set, "
+            f"that catches {recall:.1%} of the others (95% interval: {low:.1%} to {high:.1%}), and flags "
+            f"{false_alarms:.1%} of the images of {self.negative}."
+        )

@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from lightning_recipes.schema.data import DataConfig, ImageSize, LowAndHigh, RawOrder, TagKeys
+from lightning_recipes.schema.data import DataConfig, ImageSize, LowAndHigh, RawOrder, TagKeys, Text
 from lightning_recipes.schema.optimizer import EmaConfig
-from lightning_recipes.schema.recipe import ModelConfig, PredictOptions, RecipeConfig
-from lightning_recipes.schema.section import Duration, Fraction, PathText, Replaceable, Section
-from lightning_recipes.schema.spec import ChannelMeans, ChannelStds, Interpolation
+from lightning_recipes.schema.recipe import ModelConfig, Parts, PredictOptions, RecipeConfig
+from lightning_recipes.schema.section import IS_LITERAL, Duration, Fraction, PathText, Replaceable, Section
+from lightning_recipes.schema.spec import ChannelMeans, ChannelStds, Interpolation, Resize
 from lightning_recipes.schema.usage import PREDICTORS, SCORERS, Needs, TrainingOnly, UsedBy, UsedByAll
 
 DIRECTIONS: dict[str, Literal["min", "max"]] = {"top1": "max", "top5": "max", "balanced_accuracy": "max", "loss": "min"}
@@ -33,8 +33,10 @@ class ClassificationDataConfig(TagKeys, DataConfig):
     """The library that decodes and resizes. `dali` does so on the GPU if there is one."""
     image_size: UsedByAll[ImageSize | None] = None
     """An integer or `[height, width]`. By default the network's own, which is mostly 224."""
+    resize: UsedByAll[Resize | None] = None
+    """`center` cuts the middle out. `squash` stretches the whole image, and `pad` fits it in between black bars."""
     crop_ratio: UsedByAll[Share | None] = None
-    """The central share of the resized image that is scored. By default the weights' own, or 0.875."""
+    """The central share that is scored. By default the weights' own or 0.875, and 1 with `resize=squash` or `pad`."""
     interpolation: UsedByAll[Interpolation | None] = None
     """The resize filter. By default the weights' own, or bilinear."""
     mean: UsedByAll[ChannelMeans | None] = None
@@ -70,6 +72,12 @@ class AugmentConfig(Section):
     """Replaces the random crop with the view that is scored, moved by up to so many pixels each way."""
     flip: Fraction | Literal["alternate"] = 0.5
     """The chance of mirroring left to right. `alternate` mirrors each image in every other epoch."""
+    vertical_flip: Fraction = 0.0
+    """The chance of mirroring top to bottom."""
+    rotate: Annotated[float, Field(ge=0, le=180)] = 0.0
+    """The largest angle of a random rotation, in degrees each way."""
+    transforms: Parts = {}
+    """Your own transforms by name, each with a `_target_`. They run in order, on the crop."""
     train_scale: PositiveFloat = 1.0
     """The side of a training crop, as a multiple of `data.image_size`."""
     start_scale: Share | None = None
@@ -83,7 +91,7 @@ class AugmentConfig(Section):
     erasing: Fraction = 0.0
     """The chance that a random rectangle is filled with the mean colour."""
     batched: bool | Literal["auto"] = "auto"
-    """Jitter, the policy and erasing run on the batch on the device, not in the workers. `auto` does so on CUDA."""
+    """Rotation, jitter, the policy and erasing run on the batch on the device. `auto` does so on CUDA."""
     repeats: PositiveInt = 1
     """How often each image of a batch is in it, augmented anew each time. An epoch keeps its length."""
     mixup: NonNegativeFloat = 0.0
@@ -220,8 +228,20 @@ class ClassifierOptions(PredictOptions):
     """Abstain below the score from which this share of the answers was right in validation, such as 0.98."""
     false_reject: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Abstain on images far from all training images, at the cost of this share of familiar ones, such as 0.05."""
+    min_recall: Share | None = None
+    """Flag enough images to catch this share of those that are not of the class `negative`, such as 0.95."""
+    negative: Annotated[Text, IS_LITERAL] | None = None
+    """The class that needs no flag, such as that of good parts."""
+    heatmaps: PathText | None = None
+    """A folder that gets a map of what spoke for each image's label, as STEM.png and STEM.npy."""
     embeddings: bool = False
     """Write each image's features to embeddings.npy and paths.csv in the folder `output`, in place of labels."""
+
+    @model_validator(mode="after")
+    def _recall_has_a_class(self) -> "ClassifierOptions":
+        if (self.min_recall is None) != (self.negative is None):
+            raise ValueError("min_recall and negative go together, as in min_recall=0.95 negative=good.")
+        return self
 
 
 CONFIG = ClassificationConfig

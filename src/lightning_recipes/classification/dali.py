@@ -23,9 +23,9 @@ from lightning_recipes.classification import batch_augment
 from lightning_recipes.classification.augment import crop_size, random_box
 from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.decoding import encoded_bytes, with_image
-from lightning_recipes.data.images import Box, is_ready, orientation, read_image, read_input
+from lightning_recipes.data.images import is_ready, orientation, read_image, read_input
 from lightning_recipes.data.sampling import Batch, BatchIndices, Samples
-from lightning_recipes.schema.spec import InputSpec, scoring_view
+from lightning_recipes.schema.spec import Box, InputSpec, visible_part
 
 _FILTERS = {
     "nearest": "INTERP_NN",
@@ -39,7 +39,9 @@ _GEOMETRY = {
     "shape": "INT32",  # Its extent.
     "roi_start": "FLOAT",  # Within that part, the corners of what is resized. Swapped columns mirror it.
     "roi_end": "FLOAT",
-    "size": "FLOAT",  # Of the result.
+    "size": "FLOAT",  # What that is resized to.
+    "canvas_start": "INT32",  # With `pad`, the result's first corner, which lies outside what was resized.
+    "canvas": "INT32",  # The result's extent.
 }
 """The graph's inputs beside the encoded image, with their types. Each is a row and then a column."""
 
@@ -55,8 +57,9 @@ def import_dali() -> Any:
         ) from None
 
 
-def _inputs(cropped: bool) -> list[str]:
-    return [name for name in _GEOMETRY if cropped or name not in ("start", "shape")]
+def _inputs(spec: InputSpec, cropped: bool) -> list[str]:
+    unused = ("start", "shape") * (not cropped) + ("canvas_start", "canvas") * (spec.resize != "pad")
+    return [name for name in _GEOMETRY if name not in unused]
 
 
 def define(spec: InputSpec, batch_size: int, threads: int, gpu: int | None, cropped: bool = True) -> Any:
@@ -72,7 +75,7 @@ def define(spec: InputSpec, batch_size: int, threads: int, gpu: int | None, crop
         encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1)
         given = {
             name: fn.external_source(name=name, dtype=getattr(types, _GEOMETRY[name]), ndim=1)
-            for name in _inputs(cropped)
+            for name in _inputs(spec, cropped)
         }
         decoding: dict[str, Any] = {
             "device": "cpu" if gpu is None else "mixed",
@@ -95,6 +98,9 @@ def define(spec: InputSpec, batch_size: int, threads: int, gpu: int | None, crop
             interp_type=getattr(types, _FILTERS[spec.interpolation]),
             antialias=spec.interpolation != "nearest",
         )
+        if spec.resize == "pad":
+            canvas = {"start": given["canvas_start"], "shape": given["canvas"]}
+            images = fn.slice(images, axis_names="HW", out_of_bounds_policy="pad", **canvas)
         pipeline.set_outputs(images)
     return pipeline
 
@@ -104,7 +110,7 @@ class Graph:
 
     def __init__(self, spec: InputSpec, batch_size: int, threads: int, device: torch.device, cropped: bool) -> None:
         gpu = device.index or 0 if device.type == "cuda" else None
-        self._pipeline, self._inputs = define(spec, batch_size, threads, gpu, cropped), _inputs(cropped)
+        self._pipeline, self._inputs = define(spec, batch_size, threads, gpu, cropped), _inputs(spec, cropped)
         self._pipeline.build()
         self.busy = False
         _graphs.add(self)
@@ -151,14 +157,15 @@ class _Plans(Samples):
         assert spec.size is not None
         size = crop_size(spec, augment, samples.progress(step)) if augment else spec.size
         if augment and augment.shift is None:
-            part = random_box(width, height, augment.min_crop_area)
+            part, place = random_box(width, height, augment.min_crop_area, spec.resize), (0, 0, size[1], size[0])
             left, top, right, bottom = map(float, part)
+            if spec.resize == "pad":
+                place = visible_part(part[2] - part[0], part[3] - part[1], spec.uncropped(size))[1]
             if torch.rand(()).item() < augment.flip_chance:
-                left, right = right, left
+                left, right, place = right, left, (size[1] - place[2], place[1], size[1] - place[0], place[3])
         else:
-            (full_w, full_h), box = scoring_view(width, height, spec.model_copy(update={"size": size}))
-            across, down = width / full_w, height / full_h
-            left, top, right, bottom = box[0] * across, box[1] * down, box[2] * across, box[3] * down
+            (left, top, right, bottom), place = visible_part(width, height, spec.model_copy(update={"size": size}))
+            across, down = (right - left) / (place[2] - place[0]), (bottom - top) / (place[3] - place[1])
             margin = math.ceil(_FILTER_REACH * max(1, across, down)) + 1
             part = _within(width, height, left - margin, top - margin, right + margin, bottom + margin)
             part = part if augment else (0, 0, width, height)  # Scoring decodes whole images.
@@ -171,7 +178,9 @@ class _Plans(Samples):
                 "shape": np.array((y_end - y, x_end - x), np.int32),
                 "roi_start": np.array((top - y, left - x), np.float32),
                 "roi_end": np.array((bottom - y, right - x), np.float32),
-                "size": np.array(size, np.float32),
+                "size": np.array((place[3] - place[1], place[2] - place[0]), np.float32),
+                "canvas_start": np.array((-place[1], -place[0]), np.int32),
+                "canvas": np.array(size, np.int32),
             },
             "drawn": batch_augment.draw(size, spec, augment) if augment else {},
             "label": samples.label(index),

@@ -25,10 +25,14 @@ from lightning_recipes.core.data import SplitDataModule, TaskDataModule
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.data.formats.datasets import Datasets, take_datasets
 from lightning_recipes.data.sampling import Batch, Samples, ScoreBatchSampler, TrainBatchSampler, per_device_batch
+from lightning_recipes.data.scanning import upright_sizes
 from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.data.table import SampleTable
+from lightning_recipes.data.transforms import Transform, Transforms
 from lightning_recipes.schema.section import checked
-from lightning_recipes.schema.spec import InputSpec
+from lightning_recipes.schema.spec import InputSpec, visible_part
+
+_MEASURED = 64
 
 
 class ClassificationDataModule(SplitDataModule):
@@ -41,6 +45,7 @@ class ClassificationDataModule(SplitDataModule):
             to the last two.
         spec: The network's input. By default 224×224 with ImageNet's statistics.
         augment: The `augment.*` keys of a recipe.
+        transform: Your own transform of each training crop: torchvision's, albumentations' or any callable.
         classes: The names of the network's outputs. By default those of the training set.
         imagenet_head: Use ImageNet's 1,000 classes if every class in the data is one of its synsets.
         splits: The splits to read. Those that the data lacks are cut from the training images.
@@ -63,6 +68,7 @@ class ClassificationDataModule(SplitDataModule):
         *,
         spec: InputSpec | None = None,
         augment: AugmentConfig | Mapping[str, Any] | None = None,
+        transform: Transform | None = None,
         classes: Sequence[str] | None = None,
         imagenet_head: bool = False,
         splits: Collection[str] = ("train", "val"),
@@ -81,8 +87,10 @@ class ClassificationDataModule(SplitDataModule):
         super().__init__(config, seed)
         self.spec = spec_for(config, InputSpec.model_validate(spec or {}))
         self.augment = checked(AugmentConfig, augment, "augment.")
+        self._transforms = Transforms(self.augment.transforms, transform) if "train" in splits else Transforms({})
         if "train" in splits:
-            _check_augment(config, self.augment)
+            _check_augment(config, self.augment, self._transforms)
+            self._transforms.try_out(self.spec)
         self._pixels: dict[tuple[str, torch.device], Tensor] = {}
         source = ClassificationSplits(config, saved_split, test_as_val)
         source.trained_before = origin.split.trained if origin and origin.split else None
@@ -125,7 +133,7 @@ class ClassificationDataModule(SplitDataModule):
     def samples(self, name: str, found: SampleTable) -> ClassSamples:
         augment = self.augment if name == "train" else None
         in_memory = self.config.in_memory and not self.config.on_device
-        return ClassSamples(name, found, self.classes, self.spec, augment, in_memory)
+        return ClassSamples(name, found, self.classes, self.spec, augment, in_memory, self._transforms)
 
     def targets(self, train: SampleTable) -> Any:
         assert self.train_set is not None
@@ -158,7 +166,7 @@ class ClassificationDataModule(SplitDataModule):
         return super().loader(samples, draws)
 
     def _distorts_batches(self, augment: AugmentConfig | None) -> bool:
-        if not augment or not distorts(augment) or augment.needs_workers:
+        if not augment or not distorts(self.spec, augment) or augment.needs_workers:
             return False
         # On a CPU, Pillow is faster on each image than torch is on the batch.
         return self._device().type == "cuda" if augment.batched == "auto" else augment.batched
@@ -178,20 +186,31 @@ class ClassificationDataModule(SplitDataModule):
         picks = (np.arange(len(order)) + generator.random()) * ends[-1] / len(order)
         return generator.permutation(order[np.searchsorted(ends[:-1], picks)])
 
+    def discarded_share(self) -> float:
+        """Returns how much of a training image scoring cuts off, on average over a few."""
+        assert self.train_set is not None
+        kept = []
+        for width, height in upright_sizes(self.train_set.files, _MEASURED):
+            left, top, right, bottom = visible_part(width, height, self.spec)[0]
+            kept.append((right - left) * (bottom - top) / (width * height))
+        return 1 - sum(kept) / len(kept) if kept else 0.0
+
     def summary(self) -> str:
         noun = "tags" if self.config.multi_label else "classes"
         return f"{TaskDataModule.summary(self)}, {len(self.classes):,} {noun}{self.origin}"
 
 
-def _check_augment(config: ClassificationDataConfig, augment: AugmentConfig) -> None:
+def _check_augment(config: ClassificationDataConfig, augment: AugmentConfig, transforms: Transforms) -> None:
     """Refuses augmentation that the chosen loader cannot do."""
-    by_batch = {
-        "data.backend=dali": config.backend == "dali",
-        "data.on_device=true": config.on_device,
-        "augment.batched=true": augment.batched is True,
+    policy = [f"augment.policy={augment.policy}"] * augment.needs_workers
+    refused = {
+        "data.backend=dali": [*policy, *transforms.steps] * (config.backend == "dali"),
+        "data.on_device=true": [*policy, *transforms.steps] * config.on_device,
+        "augment.batched=true": policy * (augment.batched is True),
     }
-    for key in (key for key, is_set in by_batch.items() if is_set and augment.needs_workers):
-        raise RecipeError(f"augment.policy={augment.policy} runs on one image at a time, so it cannot go with {key}.")
+    for key, steps in refused.items():
+        if steps:
+            raise RecipeError(f"{steps[0]} runs on one image at a time, so it cannot go with {key}.")
     if config.on_device and (augment.shift is None or augment.train_scale != 1 or augment.start_scale):
         raise RecipeError(
             "data.on_device keeps each image as it is scored, so it cannot take crops of other sizes. Set "

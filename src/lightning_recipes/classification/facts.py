@@ -20,5 +20,7 @@ class ClassificationFacts(Facts):
 
 
 def spec_for(config: ClassificationDataConfig, base: InputSpec) -> InputSpec:
-    keys = config.model_dump(include={"crop_ratio", "interpolation", "mean", "std", "pixel_range"})
+    keys = config.model_dump(include={"resize", "crop_ratio", "interpolation", "mean", "std", "pixel_range"})
+    if config.resize in ("squash", "pad"):
+        keys["crop_ratio"] = config.crop_ratio or 1.0
     return base.overridden(size=config.image_size, **keys)

@@ -3,11 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from textwrap import indent
 from typing import Any
 
 import torch
-from scipy import special, stats
 from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import MeanMetric, Metric
@@ -15,10 +15,12 @@ from torchmetrics.classification import MulticlassAccuracy
 from torchmetrics.functional.classification import binary_average_precision
 
 from lightning_recipes.base.console import text_table
-from lightning_recipes.base.errors import format_truncated
-from lightning_recipes.classification.calibration import ranked_logits
-from lightning_recipes.classification.confidence import Calibration
-from lightning_recipes.core.scoring import Records, compute_on_full_set
+from lightning_recipes.base.errors import RecipeError, format_truncated
+from lightning_recipes.classification.calibration import outcomes_of, ranked_logits
+from lightning_recipes.classification.confidence import MOST_CLASSES, Calibration
+from lightning_recipes.classification.intervals import accuracy_interval
+from lightning_recipes.core.scoring import Columns, Records, compute_on_full_set
+from lightning_recipes.data.table import joined
 
 _LISTED = 10
 
@@ -31,7 +33,8 @@ def record(logits: Tensor, labels: Tensor) -> Records:
     loss = functional.cross_entropy(logits.float(), labels, reduction="none")
     own = logits.float().gather(1, labels.clamp(min=0)[:, None])[:, 0]
     sketch = {"ranked": ranked_logits(logits.float()), "own_logit": own}
-    return {"label": labels, "loss": loss, "guesses": top5(logits), **sketch}
+    whole = {"class_logits": logits.float()} if logits.shape[1] <= MOST_CLASSES else {}
+    return {"label": labels, "loss": loss, "guesses": top5(logits), **sketch, **whole}
 
 
 class BalancedAccuracy(Metric):
@@ -108,38 +111,6 @@ def weakest_table(per_class: dict[str, dict[str, float]], noun: str) -> str:
     table = text_table(rows, ["left", *["right"] * (len(rows[0]) - 1)])
     rest = f"\n  and {len(per_class) - _LISTED:,} more, which output=FILE.json writes" * (len(per_class) > _LISTED)
     return f"By {noun}, weakest first:\n{indent(table, '  ')}{rest}"
-
-
-def accuracy_interval(hits: Tensor, groups: Tensor | None = None) -> tuple[float, float]:
-    """Returns a 95% interval for the share of hits. Unlike ± 1.96 standard errors, it holds near 0 and 1.
-
-    It is Wilson's for independent images. For groups it is Clopper and Pearson's at the effective sample size, after
-    Korn and Graubard, "Confidence intervals for proportions with small expected number of positive counts estimated
-    from survey data" (1998).
-    """
-    if groups is None or len(groups.unique()) == len(hits):
-        low, high = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
-        return float(low), float(high)
-    size, accuracy = _effective_size(hits, groups), hits.double().mean().item()
-    right, wrong = accuracy * size, (1 - accuracy) * size
-    return (
-        float(special.betaincinv(right, wrong + 1, 0.025)) if right else 0.0,
-        float(special.betaincinv(right + 1, wrong, 0.975)) if wrong else 1.0,
-    )
-
-
-def _effective_size(hits: Tensor, groups: Tensor) -> float:
-    """Returns the number of independent images that would fix an accuracy as well as these groups of images do."""
-    _, members, sizes = groups.unique(return_inverse=True, return_counts=True)
-    if len(sizes) == 1:
-        return 1.0
-    count, accuracy = len(hits), hits.double().mean().item()
-    residuals = torch.bincount(members, hits.double()) - accuracy * sizes
-    variance = residuals.var().item() * len(sizes) / count**2
-    # Where all images are right, nothing shows how alike a group's are, so they are taken to stand or fall together.
-    equivalent = accuracy * (1 - accuracy) / variance if variance else count**2 / sizes.square().sum().item()
-    # The variance is itself uncertain, so few groups count for less.
-    return min(count, equivalent) * float(special.ndtri(0.975) / special.stdtrit(len(sizes) - 1, 0.975)) ** 2
 
 
 def details(records: Records, classes: Sequence[str] | None) -> dict[str, Any]:
@@ -233,3 +204,22 @@ def tag_details(records: Records, classes: Sequence[str] | None, calibration: Ca
         f"The thresholds {source}.",
     ]
     return {"exact_match": right / count, "chance_map": chance, "per_class": rows, "notes": notes}
+
+
+def prediction_columns(records: Records, classes: Sequence[str], calibration: Calibration) -> Columns:
+    """Returns each image's label, the prediction and its probability as `predict` gives them, and if it is right."""
+    if not (outcomes := outcomes_of(records, len(classes))):
+        raise RecipeError("There are no predictions to write: the network's outputs are not finite, or were not kept.")
+
+    def names(labels: Tensor) -> list[str]:
+        if labels.ndim == 1:
+            return [classes[label] for label in labels.tolist()]
+        return [joined(sorted(compress(classes, row))) for row in labels.tolist()]
+
+    scores, right = outcomes.answers(calibration)
+    return {
+        "label": names(records["label"]),
+        "predicted": names(outcomes.predictions(calibration)),
+        "score": scores.tolist(),
+        "correct": right.tolist(),
+    }

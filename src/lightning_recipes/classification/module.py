@@ -29,6 +29,7 @@ from lightning_recipes.classification.config import (
     ScoringConfig,
     monitor_for_tags,
 )
+from lightning_recipes.classification.flagging import flagging_details, screenings
 from lightning_recipes.classification.networks import Airbench, build_classifier
 from lightning_recipes.classification.probe import ProbeStart, WhiteningStart
 from lightning_recipes.classification.teacher import Teacher
@@ -36,7 +37,7 @@ from lightning_recipes.classification.views import average_views, check_shift, l
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.module import TaskModule
 from lightning_recipes.core.optimization import Loss, parse_loss
-from lightning_recipes.core.scoring import Records
+from lightning_recipes.core.scoring import Columns, Records
 from lightning_recipes.data.sampling import images_and_labels
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY
 from lightning_recipes.networks.features import all_logits, logits_and_features
@@ -265,10 +266,16 @@ class ClassificationModule(TaskModule):
         if sets and self.calibrate and self.monitor and trainer and trainer.state.fn == "fit":
             data = getattr(trainer, "datamodule", None)
             if not (isinstance(data, TaskDataModule) and data.facts.split.test_as_val):
-                outcomes = outcomes_of(next(iter(sets.values())), self.output_count)
-                self.calibration = fit_calibration(outcomes) if outcomes else None
+                self.calibration = self._fitted_calibration(next(iter(sets.values())))
         self._calibrations[variant] = self.calibration
         return super().summarize_variant(sets, variant)
+
+    def _fitted_calibration(self, records: Records) -> Calibration | None:
+        if not (outcomes := outcomes_of(records, self.output_count)):
+            return None
+        fitted = fit_calibration(outcomes)
+        fitted.flag_limits = {position: each.limits() for position, each in screenings(records, fitted).items()}
+        return fitted
 
     def explain(self, records: Records) -> dict[str, Any]:
         records = self.preferred(records)
@@ -278,8 +285,14 @@ class ClassificationModule(TaskModule):
             details = metrics.details(records, self.classes)
         if outcomes := outcomes_of(records, self.output_count):
             details["calibration"], note = calibration_details(outcomes, self.calibration)
-            details["notes"].append(note)
+            details["flagging"], table = flagging_details(records, self.classes, self.calibration)
+            details["notes"] += [note, *table]
         return details
+
+    def prediction_columns(self, records: Records, samples: Any) -> Columns:
+        records = self.preferred(records)
+        paths = {"path": [samples.files.path(index) for index in records["index"].tolist()]}
+        return paths | metrics.prediction_columns(records, self.classes or (), self.calibration or Calibration())
 
     # Class names and checkpoints
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.workers import in_threads
 from lightning_recipes.classification import batch_augment
-from lightning_recipes.classification.augment import eraser, mirrored_positions
+from lightning_recipes.classification.augment import eraser, mirrored_positions, operations
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.sampling import (
@@ -90,7 +90,7 @@ def draw_batch(
     drawn = {"rows": rows, "columns": np.where((coin < flip)[:, None], columns[:, ::-1], columns)}
     if config.erasing:
         drawn["erased"] = _erased_boxes(np.array(rest), spec, config)
-    if config.jitter or config.policy:
+    if operations(spec, config):
         drawn["steps"] = np.stack([_steps(seed, spec, config) for seed in seeds.tolist()])
     return drawn
 

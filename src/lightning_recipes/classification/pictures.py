@@ -3,25 +3,42 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from lightning_recipes.classification.calibration import Outcomes, calibration_details, from_the_top, outcomes_of
 from lightning_recipes.classification.confidence import Calibration
+from lightning_recipes.classification.flagging import SHOWN_CLASSES, screenings
+from lightning_recipes.classification.heatmaps import NoHeatmap, framed, heatmap
 from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.classification.metrics import weakest_rows
 from lightning_recipes.classification.module import ClassificationModule
 from lightning_recipes.core.data import TaskDataModule
-from lightning_recipes.core.pictures import Chart, Gallery, Grid, Picture, scored_samples, tile, training_samples
+from lightning_recipes.core.pictures import (
+    Chart,
+    Gallery,
+    Grid,
+    Picture,
+    ScoreNotes,
+    scored_samples,
+    tile,
+    training_samples,
+)
 from lightning_recipes.core.scoring import Records
-from lightning_recipes.data.sampling import Samples
+from lightning_recipes.data.listing import spread
 
 _LISTED = 16
 _LARGEST_MATRIX = 16
+_FEW_CLASSES = 10
 _BINS, _FEWEST_IN_BIN = 10, 5
+_PHOTO_SIDE, _POINTS = 400, 200
 
 
 def pictures(module: ClassificationModule, data: TaskDataModule) -> list[Picture]:
@@ -31,10 +48,22 @@ def pictures(module: ClassificationModule, data: TaskDataModule) -> list[Picture
         found += [_by_class(details, module.multi_label), *([] if module.multi_label else [_confusions(details)])]
         if outcomes := outcomes_of(records, module.output_count):
             found.insert(0, _mistakes(module, data, samples, records, outcomes))
+            found += _misses(module, records)
             found.append(_reliability(outcomes, module.calibration))
             found.append(_coverage(*outcomes.answers(module.calibration or Calibration())))
-    # A fitted head sees whole images, and none of the loader's crops.
+        found.append(_score_notes(samples.name, details, module.output_count))
+    # A fitted head sees the scored views, and none of the loader's crops.
     return found if module.head_config.fit else [*found, _training(module, data)]
+
+
+def _score_notes(name: str, details: dict[str, Any], classes: int) -> ScoreNotes:
+    if "chance_map" in details:
+        return ScoreNotes(beside={f"{name}/map": f"{details['chance_map']:.4f} by guessing"}, hidden=[])
+    counts = Counter({label: row["count"] for label, row in details["per_class"].items()})
+    [(commonest, count)] = counts.most_common(1)
+    guessing = {"top1": count / counts.total(), "balanced_accuracy": 1 / len(counts)}
+    beside = {f"{name}/{key}": f"{score:.4f} by always guessing {_shown(commonest)}" for key, score in guessing.items()}
+    return ScoreNotes(beside=beside, hidden=["top5"] if classes <= _FEW_CLASSES else [])
 
 
 def _training(module: ClassificationModule, data: TaskDataModule) -> Gallery:
@@ -94,18 +123,52 @@ def _by_class(details: dict[str, Any], multi_label: bool) -> Grid:
 
 
 def _mistakes(
-    module: ClassificationModule, data: TaskDataModule, samples: Samples, records: Records, outcomes: Outcomes
+    module: ClassificationModule, data: TaskDataModule, samples: Any, records: Records, outcomes: Outcomes
 ) -> Gallery:
     classes, calibration = list(module.classes or ()), module.calibration or Calibration()
-    scores, right = outcomes.answers(calibration)
-    guesses = calibration.tags(records["logits"])[0] if module.multi_label else records["guesses"][:, 0]
-    order, tiles = scores.argsort(descending=True, stable=True), []
-    for row in order[~right[order]][:_LISTED].tolist():
-        index, truth = int(records["index"][row]), _named(records["label"][row], classes)
-        caption = f"{_named(guesses[row], classes)} {scores[row]:.0%}\nis {truth}\n{_path(data, samples, index)}"
-        tiles.append(tile(samples.sample(index, 0)["image"], caption))
-    note = f"The prediction, the label and the file in {_root(data)}. To look for wrong labels, run audit."
-    return Gallery(title="Most confident mistakes", note=note if tiles else "There are none.", rows=[tiles])
+    (scores, right), guesses = outcomes.answers(calibration), outcomes.predictions(calibration)
+    order, groups, tiles = scores.argsort(descending=True, stable=True), records.get("group", records["index"]), []
+    by_group: dict[int, list[int]] = {}
+    for row in order[~right[order]].tolist():
+        by_group.setdefault(int(groups[row]), []).append(row)
+    for row, *others in islice(by_group.values(), _LISTED):
+        index, guess, label = int(records["index"][row]), guesses[row], records["label"][row]
+        caption = f"{_named(guess, classes)} {scores[row]:.0%}\nis {_named(label, classes)}"
+        caption += f"\n{_path(data, samples, index)}" + f"\nand {len(others):,} more of its group" * bool(others)
+        # Of tags, one that was given wrongly comes before one that was missed.
+        output = int(((guess != label) * (1 + guess.int())).argmax() if module.multi_label else guess)
+        tiles.append(tile(_with_map(module, samples.whole_image(index), output), caption, side=2 * _PHOTO_SIDE))
+    spoke_for = "a tag that is wrong or missing" if module.multi_label else "the prediction"
+    note = (
+        f"Each whole image, darkened where it was cropped off, and a map of what spoke for {spoke_for}. Click to "
+        f"enlarge. Below are the prediction, the label and the file in {_root(data)}. To look for wrong labels, run "
+        "audit."
+    )
+    return Gallery(title="Most confident mistakes", note=note if tiles else "There are none.", rows=[tiles], height=144)
+
+
+def _with_map(module: ClassificationModule, image: Image.Image, output: int) -> Image.Image:
+    """Puts the map beside the image, since it hides what it points at."""
+    panels = [framed(image, module.spec, _PHOTO_SIDE)]
+    with suppress(NoHeatmap):
+        heat = heatmap(module.network, module.normalize, module.spec, image, output, module.multi_label)
+        panels.append(framed(image, module.spec, _PHOTO_SIDE, heat))
+    return Image.fromarray(np.concatenate([*map(np.asarray, panels)], axis=0 if image.width > 2 * image.height else 1))
+
+
+def _misses(module: ClassificationModule, records: Records) -> list[Chart]:
+    classes, lines = list(module.classes or ()), {}
+    for position, screening in islice(screenings(records, module.calibration or Calibration()).items(), SHOWN_CLASSES):
+        limits = screening.chances.sort().values[spread(len(screening.chances), _POINTS)]
+        recall, *_, false_alarms = screening.outcomes(limits)
+        lines[f"negative={_shown(classes[position])}"] = (100 * false_alarms).tolist(), (100 - 100 * recall).tolist()
+    note = (
+        "The misses in %, if images are flagged for not being of one of the commonest classes, as with predict "
+        "min_recall=X negative=CLASS. A false alarm is a flagged image of that class."
+    )
+    return [Chart(title="Misses against false alarms", note=note, x_label="false alarms (%)", lines=lines)] * bool(
+        lines
+    )
 
 
 def _reliability(outcomes: Outcomes, calibration: Calibration | None) -> Chart:
@@ -124,7 +187,7 @@ def _reliability(outcomes: Outcomes, calibration: Calibration | None) -> Chart:
 
 def _coverage(scores: Tensor, right: Tensor) -> Chart:
     _, answered, hits = from_the_top(scores, right)
-    shown = torch.linspace(0, len(answered) - 1, min(200, len(answered))).round().long()
+    shown = spread(len(answered), _POINTS)
     line = (100 * answered / len(scores))[shown].tolist(), (100 * hits / answered)[shown].tolist()
     note = (
         "The accuracy in % if only the images with the highest scores get an answer, as with predict min_precision=X."

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import tee
@@ -15,12 +15,14 @@ from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_recipes.base.console import say, warn
-from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.atomic import atomic_file
+from lightning_recipes.base.console import progress, say, warn
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.outputs import Outputs, csv_header
 from lightning_recipes.base.text import write_csv
-from lightning_recipes.classification.confidence import Abstention, Calibration, References
+from lightning_recipes.classification.confidence import Abstention, Calibration, Flagging, References
 from lightning_recipes.classification.config import ClassifierOptions, ScoringConfig
+from lightning_recipes.classification.heatmaps import framed, heatmap
 from lightning_recipes.classification.imagenet import english_names
 from lightning_recipes.classification.views import logits_over_views
 from lightning_recipes.core.predictor import Batches, OnnxForm, Predictor, all_read, as_list, path_of
@@ -31,9 +33,11 @@ from lightning_recipes.core.writing import (
     embedding_cells,
     holds_embeddings,
     output_folder,
+    png_paths,
+    protect_inputs,
     write_embeddings,
 )
-from lightning_recipes.data.images import ImageSource
+from lightning_recipes.data.images import ImageSource, read_input
 from lightning_recipes.data.listing import FileList
 from lightning_recipes.data.table import joined
 from lightning_recipes.networks.features import logits_and_features
@@ -41,7 +45,8 @@ from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 
 _BATCH = 32
-_OUR_COLUMN = re.compile(r"(label|score|description)(_\d+)?|score:.+|accepted|reason|distance")
+_OUR_COLUMN = re.compile(r"(label|score|description)(_\d+)?|score:.+|accepted|reason|distance|flagged")
+_PICTURE_SIDE = 1024
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,8 @@ class Prediction:
     """Why the model abstains, if it does: `unsure` or `unfamiliar`."""
     distance: float | None = None
     """The distance from the training images, where `false_reject` was given."""
+    flagged: bool | None = None
+    """Whether it may be of another class than `negative`, where `min_recall` was given."""
 
     @property
     def accepted(self) -> bool:
@@ -108,6 +115,17 @@ class Classifier(Predictor):
         batches = list(all_read(self._batches(as_list(images), _BATCH, self._embeddings)))
         return torch.cat(batches).numpy() if batches else np.zeros((0, 0), np.float32)
 
+    def heatmap(self, image: ImageSource, label: str | None = None) -> np.ndarray:
+        """Returns what speaks for a class or tag, by default the likeliest, as an H×W map over the whole image.
+
+        Its peak is 1, and what the network did not see is 0.
+        """
+        label = self.predict(image)[0].top[0][0] if label is None else label
+        if label not in self.classes:
+            raise RecipeError(f"{label} is not among the model's classes: {format_truncated(self.classes, 10)}.")
+        whole, output = read_input(image, self.spec), self.classes.index(label)
+        return heatmap(self.network, self.normalize, self.spec, whole, output, self.multi_label)
+
     def predict(
         self,
         images: ImageSource | Iterable[ImageSource],
@@ -115,17 +133,20 @@ class Classifier(Predictor):
         *,
         min_precision: float | None = None,
         false_reject: float | None = None,
+        min_recall: float | None = None,
+        negative: str | None = None,
     ) -> list[Prediction]:
         """The options are those of the `predict` command."""
         given = {"top_k": top_k, "min_precision": min_precision, "false_reject": false_reject}
-        images, options = as_list(images), checked(ClassifierOptions, given)
-        rule = self._abstention(options)
+        options = checked(ClassifierOptions, given | {"min_recall": min_recall, "negative": negative})
+        images, rule = as_list(images), self._abstention(options)
+        flagging = Flagging.of(options, self.calibration, self.classes)
         batches = (
             (logits[None] for logits in self.outputs(images))
             if rule.farthest is None
             else all_read(self._with_distances(images, _BATCH))
         )
-        found = (each for results in batches for each in self._judged(results, options.top_k, rule))
+        found = (each for results in batches for each in self._judged(results, options.top_k, rule, flagging))
         return [replace(each, path=path_of(image)) for image, each in zip(images, found, strict=True)]
 
     def _abstention(self, options: ClassifierOptions) -> Abstention:
@@ -150,7 +171,7 @@ class Classifier(Predictor):
         for (results, problems), (logits, _) in passes:
             yield torch.cat([logits, results[:, -1:]], 1) if len(results) else results, problems
 
-    def _judged(self, results: Tensor, top_k: int, rule: Abstention) -> Iterator[Prediction]:
+    def _judged(self, results: Tensor, top_k: int, rule: Abstention, flagging: Flagging | None) -> Iterator[Prediction]:
         """A batch's predictions, without their paths."""
         logits, distances = results, [None] * len(results)
         if rule.farthest is not None:
@@ -159,6 +180,7 @@ class Classifier(Predictor):
         # Ranked by logit: far down the list, probabilities round to the same number.
         positions = logits.topk(len(self.classes) if self.multi_label else min(top_k, len(self.classes))).indices
         chances = calibration.probabilities(logits, self.multi_label).gather(1, positions)
+        flags = flagging.flags(calibration.probabilities(logits.double(), self.multi_label)) if flagging else None
         for row, distance in enumerate(distances):
             top = tuple(zip((self.classes[at] for at in positions[row].tolist()), chances[row].tolist(), strict=True))
             (label, score), tags = top[0], tuple[str, ...]()
@@ -166,7 +188,9 @@ class Classifier(Predictor):
                 given, of_set = calibration.tags(logits[row, None])
                 tags = tuple(sorted(self.classes[at] for at in given[0].nonzero()[:, 0].tolist()))
                 label, score = joined(tags), of_set.item()
-            yield Prediction(None, label, score, top, tags, rule.reason(score, distance), distance)
+            yield Prediction(
+                None, label, score, top, tags, rule.reason(score, distance), distance, flags[row] if flags else None
+            )
 
     def write(self, files: FileList, output: Path, options: ClassifierOptions, job: WriteJob | None = None) -> None:
         job = job or WriteJob(overwrite=True)
@@ -177,16 +201,18 @@ class Classifier(Predictor):
             raise RecipeError(f"output={output} should name a .csv file.")
         outputs = Outputs([output], _holds_predictions, "a table of predictions", job.overwrite)
         rule, english = self._abstention(options), english_names(self.classes)
-        for line in rule.lines():
+        flagging = Flagging.of(options, self.calibration, self.classes)
+        write_heatmaps = options.heatmaps and self._heatmap_writer(files, Path(options.heatmaps), job)
+        for line in (*rule.lines(), *([flagging.line()] if flagging else ())):
             say(line)
 
         def rows(results: Tensor) -> Iterator[list[str]]:
             return (list(self._cells(found, english, rule).values()) for found in judged(results))
 
-        judged = partial(self._judged, top_k=options.top_k, rule=rule)
+        judged = partial(self._judged, top_k=options.top_k, rule=rule, flagging=flagging)
         [example] = judged(torch.zeros(1, len(self.classes) + (rule.farthest is not None)))
         header = list(self._cells(example, english, rule))
-        settings = self.classes, self.calibration, rule, self.scoring
+        settings = self.classes, self.calibration, rule, self.scoring, flagging
         batches = None if rule.farthest is None else self._with_distances
         with self._journaled(files, output, header, rows, job, settings, batches) as journal:
             with outputs.writing():
@@ -195,6 +221,31 @@ class Classifier(Predictor):
                 reasons = Counter(journal.cells(at)[header.index("reason")] for at in journal.finished())
                 counts = (f"{reasons[reason]:,} {reason or 'accepted'}" for reason in sorted({"", *reasons}))
                 say(f"Of the images, {', '.join(counts)}.")
+            if flagging:
+                say(f"{sum(journal.cells(at)[-1] == 'true' for at in journal.finished()):,} image(s) are flagged.")
+            if write_heatmaps:
+                for at in progress(journal.finished().tolist(), desc="Heat maps", unit="image", delay=2):
+                    write_heatmaps(at, None if self.multi_label else journal.cells(at)[0])
+
+    def _heatmap_writer(self, files: FileList, folder: Path, job: WriteJob) -> Callable[[int, str | None], None]:
+        """Checks all that could fail. The function that it returns writes the two files of one input."""
+        self.heatmap(self.spec.example()[0], self.classes[0])
+        if folder.is_file():
+            raise RecipeError(f"heatmaps={folder} should name a folder.")
+        pictures = png_paths(files, folder)
+        protect_inputs(files, pictures, folder, "heatmaps")
+        maps = [picture.with_suffix(".npy") for picture in pictures]
+        outputs = Outputs([*pictures, *maps], None, "a heat map from predict", job.overwrite)
+
+        def write(at: int, label: str | None) -> None:
+            heat = self.heatmap(files[at], label)
+            with outputs.writing(pictures[at], maps[at]):
+                with atomic_file(pictures[at]) as draft:
+                    framed(read_input(files[at], self.spec), self.spec, _PICTURE_SIDE, heat).save(draft, "PNG")
+                with atomic_file(maps[at]) as draft, draft.open("wb") as file:
+                    np.save(file, heat)
+
+        return write
 
     def _cells(self, found: Prediction, english: dict[str, str], rule: Abstention) -> dict[str, str]:
         """One row of the table, by column."""
@@ -207,7 +258,9 @@ class Classifier(Predictor):
             cells |= {name if rank == 1 else f"{name}_{rank}": cell for name, cell in guess.items()}
         if rule:
             cells |= {"accepted": str(found.accepted).lower(), "reason": found.reason}
-        return cells if found.distance is None else cells | {"distance": f"{found.distance:.6f}"}
+        if found.distance is not None:
+            cells["distance"] = f"{found.distance:.6f}"
+        return cells if found.flagged is None else cells | {"flagged": str(found.flagged).lower()}
 
     def _write_embeddings(self, files: FileList, output: Path, options: ClassifierOptions, job: WriteJob) -> None:
         for key in options.model_dump(exclude_defaults=True).keys() - {"embeddings"}:

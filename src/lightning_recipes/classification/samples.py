@@ -17,6 +17,7 @@ from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.data.images import ImageSource, for_scoring, read_input
 from lightning_recipes.data.sampling import Samples, hashed_draws
 from lightning_recipes.data.table import SampleTable, parted
+from lightning_recipes.data.transforms import Transforms
 from lightning_recipes.schema.spec import InputSpec
 
 
@@ -33,8 +34,10 @@ class ClassSamples(Samples):
         spec: InputSpec,
         augment: AugmentConfig | None,
         in_memory: bool = False,
+        transforms: Transforms | None = None,
     ) -> None:
         super().__init__(name)
+        self.transforms = transforms or Transforms({})
         self.files, self.classes, self.spec, self.augment = found.images, classes, spec, augment
         self.targets = class_positions(found, classes)
         """Each image's class; or with tags, a sparse row of 0 and 1 for each image."""
@@ -87,13 +90,17 @@ class ClassSamples(Samples):
         return self.augment.model_copy(update={"flip": self.flip_chance(np.array([index]), step).item()})
 
     def crop(self, index: int, step: int) -> Tensor:
-        """Returns a training image before its distortions."""
+        """Returns a training image after the user's own transforms, and before our distortions."""
         augment = self.augment_at(index, step)
         size = crop_size(self.spec, augment, self.progress(step))
-        return crop_and_flip(self._source(index), self._source_spec, augment, size, self.files.where(index))
+        pixels = crop_and_flip(self._source(index), self._source_spec, augment, size, self.files.where(index))
+        return self.transforms(pixels, self.spec)
+
+    def whole_image(self, index: int) -> Image.Image:
+        return read_input(self._source(index), self._source_spec, self.files.where(index))
 
     def scored_view(self, index: int) -> Tensor:
-        return for_scoring(read_input(self._source(index), self._source_spec, self.files.where(index)), self.spec)
+        return for_scoring(self.whole_image(index), self.spec)
 
     def sample(self, index: int, step: int) -> dict[str, Any]:
         pixels = distort(self.crop(index, step), self.spec, self.augment) if self.augment else self.scored_view(index)

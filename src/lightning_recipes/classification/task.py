@@ -14,6 +14,7 @@ from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.config import DIRECTIONS, TAG_DIRECTIONS, ClassificationConfig, ClassifierOptions
 from lightning_recipes.classification.facts import ClassificationFacts, spec_for
+from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.classification.networks import NETWORKS, teacher_architecture
 from lightning_recipes.classification.predictor import Classifier
 from lightning_recipes.classification.starting_head import StartingHead
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from lightning_recipes.classification.module import ClassificationModule
     from lightning_recipes.core.pictures import Picture
     from lightning_recipes.data.table import SampleTable
+
+_MUCH_CROPPED = 0.3
 
 
 class Classification(Task[ClassificationConfig, ClassificationFacts]):
@@ -135,6 +138,15 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
     def starts_trained(self) -> bool:
         """A fitted head is the result, and not a start."""
         return super().starts_trained and not self.config.head.fit
+
+    def notes(self, data: ClassificationDataModule) -> list[str]:
+        is_chosen = self.config.data.resize or data.spec.resize != "center" or data.classes == list(synsets())
+        if is_chosen or (share := data.discarded_share()) < _MUCH_CROPPED:
+            return []
+        return [
+            f"The centre crop discards {share:.0%} of each image, on average. If what matters can lie near an edge, "
+            "set data.resize=squash or data.resize=pad."
+        ]
 
     def doubts(self, scores: Mapping[str, Any], facts: ClassificationFacts) -> list[str]:
         score = next((value for name, value in scores.items() if name.endswith("/balanced_accuracy")), None)

@@ -2,16 +2,20 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from lightning_recipes.base import ranks
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.base.outputs import Outputs, file_start
+from lightning_recipes.base.outputs import Outputs, csv_header, file_start
 from lightning_recipes.base.paths import absolute
+from lightning_recipes.base.text import write_csv
 from lightning_recipes.config.checks import warn_of_unused
 from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping
+from lightning_recipes.core.module import TaskModule
 from lightning_recipes.core.task import resolve_monitor
+from lightning_recipes.data.sampling import Samples
 from lightning_recipes.engine.distributed.hardware import Hardware, choose_hardware
 from lightning_recipes.engine.distributed.launch import on_every_rank
 from lightning_recipes.engine.models import Model, ModelPath, open_model
@@ -27,21 +31,21 @@ def evaluate(
     recipe: Recipe | None = None,
     split: str = "val",
     output: str | Path | None = None,
+    predictions: str | Path | None = None,
     trust: bool = False,
     overwrite: bool = False,
 ) -> Result:
     """Score a checkpoint, a run's best, or a recipe with pretrained weights. `output` names a JSON file.
 
-    Only an earlier, unedited file of scores is replaced, unless `overwrite`.
+    `predictions` names a CSV file, which gets a row for each image. Only an earlier, unedited file of either kind is
+    replaced, unless `overwrite`.
     """
     if split not in ("val", "test"):
         raise RecipeError(f"split={split} is not a split. Use val or test.")
-    if output is not None and Path(output).suffix.lower() != ".json":
-        raise RecipeError(f"output={output} should name a .json file.")
-    targets = [] if output is None else [absolute(output)]
-    outputs = Outputs(targets, _holds_scores, "a file of scores", overwrite)
-    if overwrite and not targets:
-        warn("overwrite has no effect without output=FILE.json.")
+    scores = Outputs(_targets("output", output, ".json"), _holds_scores, "a file of scores", overwrite)
+    table = Outputs(_targets("predictions", predictions, ".csv"), _holds_rows, "a table of predictions", overwrite)
+    if overwrite and not (scores.targets or table.targets):
+        warn("overwrite has no effect without output=FILE.json or predictions=FILE.csv.")
     values = as_mapping(overrides)
     model = open_model(checkpoint, recipe, values, trust, scoring=True)
     warn_of_unused("evaluate", values, model.config, bool(model.checkpoint))
@@ -49,14 +53,20 @@ def evaluate(
         raise RecipeError("trainer.limit_val_batches=0 leaves nothing to score.")
     hardware = choose_hardware(model.config.trainer)
     check_trainer(model.config.trainer, hardware)
-    result = on_every_rank(hardware, _evaluate, model, hardware, split)
+    result = on_every_rank(hardware, _evaluate, model, hardware, split, table)
     say(result.table())
     for details in result.details.values():
         for note in details.get("notes", ()):
             say(note)
-    if targets:
-        ranks.run_on_rank_zero(lambda: _write(result, outputs))
+    if scores.targets:
+        ranks.run_on_rank_zero(lambda: _write(result, scores))
     return result
+
+
+def _targets(key: str, path: str | Path | None, suffix: str) -> list[Path]:
+    if path is not None and Path(path).suffix.lower() != suffix:
+        raise RecipeError(f"{key}={path} should name a {suffix} file.")
+    return [] if path is None else [absolute(path)]
 
 
 def _write(result: Result, outputs: Outputs) -> None:
@@ -68,7 +78,29 @@ def _holds_scores(path: Path) -> bool:
     return b'"format_version"' in file_start(path) and bool(Result.model_validate(json.loads(path.read_bytes())))
 
 
-def _evaluate(model: Model, hardware: Hardware, split: str) -> Result:
+def _write_rows(module: TaskModule, sets: list[Samples], outputs: Outputs) -> None:
+    rows: list[dict[str, Any]] = []
+    for samples in sets:
+        if samples.name not in module.records:
+            raise RecipeError("predictions needs the records of `measure`, and this module's validation keeps none.")
+        columns = module.prediction_columns(module.records[samples.name], samples)
+        rows += (dict(zip(columns, row, strict=True), set=samples.name) for row in zip(*columns.values(), strict=True))
+    header = [*dict.fromkeys(name for row in rows for name in row if name != "set"), "set"]
+    with outputs.writing():
+        write_csv(outputs.targets[0], header, ([_cell(row.get(name)) for name in header] for row in rows))
+    say(f"Wrote {outputs.targets[0]} with {len(rows):,} row(s).")
+
+
+def _cell(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else f"{value:.6f}" if isinstance(value, float) else value
+
+
+def _holds_rows(path: Path) -> bool:
+    header = csv_header(path)
+    return header[0] in ("path", "index") and header[-1] == "set" and header[1:-1] not in ([], ["label"])
+
+
+def _evaluate(model: Model, hardware: Hardware, split: str, table: Outputs) -> Result:
     with quiet_lightning(), translate_errors():
         task, config = model.task, model.config
         data = ranks.run_on_rank_zero(lambda: task.data(model.spec, [split], model.saved_facts))
@@ -79,6 +111,8 @@ def _evaluate(model: Model, hardware: Hardware, split: str) -> Result:
         if labels := getattr(data, "labels_summary", None):
             say(f"Labels   {labels}")
         scores = score(module, data, config, hardware, split)
+    if table.targets:
+        ranks.run_on_rank_zero(lambda: _write_rows(module, data.scored_sets[split], table))
     details = {name: module.explain(records) for name, records in module.records.items()}
     if model.checkpoint and model.checkpoint.details:
         details["file"] = model.checkpoint.details

@@ -12,7 +12,7 @@ from typing import Any
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.paths import absolute
 from lightning_recipes.config.files import list_groups
-from lightning_recipes.schema.section import IS_PATH, S, Section, all_keys, checked, fields, is_marked
+from lightning_recipes.schema.section import IS_LITERAL, IS_PATH, S, Section, all_keys, checked, fields, is_marked
 
 Overrides = Mapping[str, Any] | Iterable[str] | None
 """`{"optimizer.lr": 0.1}`, or `["optimizer.lr=0.1"]` as on the command line."""
@@ -80,13 +80,14 @@ def literal(value: Any) -> Any:
 
 
 def parse(values: Mapping[str, Any], schema: type[Section]) -> dict[str, Any]:
-    """Turns typed text into values by Hydra's grammar, except where the schema wants a path."""
+    """Turns typed text into values by Hydra's grammar, except where the schema wants a path or a name."""
     known = all_keys(schema)
     parsed = {}
     for key, value in values.items():
-        wants_path = is_marked(known.get(key) or known.get(key.rpartition(".")[0]), IS_PATH)
+        field = known.get(key) or known.get(key.rpartition(".")[0])
+        as_typed = is_marked(field, IS_PATH) or is_marked(field, IS_LITERAL)
         if isinstance(value, RawOverride):
-            value = literal(value) if wants_path and not value.startswith("{") else parse_value(key, value)
+            value = literal(value) if as_typed and not value.startswith("{") else parse_value(key, value)
         parsed[key] = _plain(value)
     return parsed
 

@@ -12,13 +12,14 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader
+from typing_extensions import Self
 
 from lightning_recipes.base import internals
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.workers import loader_workers, unchanged, worker_options
 from lightning_recipes.core.facts import Facts
-from lightning_recipes.core.saving import constructor_arguments, plain_arguments
+from lightning_recipes.core.saving import constructor_arguments, peek, plain_arguments
 from lightning_recipes.data.demos import Writers, resolve_demo
 from lightning_recipes.data.findings import Findings
 from lightning_recipes.data.listing import FileList, existing_folder, image_files, split_named, subfolders
@@ -38,6 +39,7 @@ from lightning_recipes.data.splits.saved import READ_LIMIT, SavedSplit, TrainedO
 from lightning_recipes.data.table import SampleTable, Sets
 from lightning_recipes.schema.data import DataConfig
 from lightning_recipes.schema.section import checked
+from lightning_recipes.schema.trust import remember, require_trust
 
 
 class TaskDataModule(pl.LightningDataModule):
@@ -79,8 +81,17 @@ class TaskDataModule(pl.LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """Holds the facts, unless the module is one of ours and saves them in its description."""
+        remember(self.hparams)
         is_described = self.trainer and getattr(self.trainer.lightning_module, "task_name", None)
         return {} if is_described else {"facts": self.facts.model_dump(mode="json")}
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, trust: bool = False, **kwargs: Any) -> Self:
+        """Loads as Lightning does. A checkpoint that names code which you have not trained with needs `trust=True`."""
+        content, path = peek(checkpoint_path, kwargs.get("weights_only") is not False)
+        saved = content.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        require_trust({key: value for key, value in saved.items() if key not in kwargs}, path, trust)
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.warn_if_changed(Facts.model_validate(state_dict.get("facts", {})))

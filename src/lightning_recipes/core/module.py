@@ -33,6 +33,7 @@ from lightning_recipes.core.optimization import (
 from lightning_recipes.core.saving import constructor_arguments, plain_arguments, saved_arguments
 from lightning_recipes.core.scoring import (
     AddedMetrics,
+    Columns,
     MetricSpecs,
     Recorder,
     Records,
@@ -40,6 +41,7 @@ from lightning_recipes.core.scoring import (
     records_of_average,
 )
 from lightning_recipes.core.steps import RunningMeans
+from lightning_recipes.data.listing import ImageList
 from lightning_recipes.data.sampling import Batch, chosen_seed, is_padding, seed_generators, step_seed
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY, Description
 from lightning_recipes.networks.layers import hold_statistics, is_transformer
@@ -415,6 +417,14 @@ class TaskModule(pl.LightningModule):
     def explain(self, records: Records) -> dict[str, Any]:
         """Returns details of one set for `evaluate`, as JSON data. A list of lines under `notes` is also printed."""
         return {}
+
+    def prediction_columns(self, records: Records, samples: Any) -> Columns:
+        """Returns one set's table for `evaluate predictions=FILE`: by default each record that is a single number."""
+        records, files = self.preferred(records), getattr(samples, "files", None)
+        indices = records["index"].tolist()
+        first = {"path": list(map(files.path, indices))} if isinstance(files, ImageList) else {"index": indices}
+        numbers = (name for name in records if records[name].ndim == 1 and not name.endswith(("index", "_ema")))
+        return first | {name: records[name].tolist() for name in numbers}
 
     def on_test_epoch_start(self) -> None:
         self.on_validation_epoch_start()

@@ -52,16 +52,27 @@ class Chart(BaseModel):
     log_y: bool = False
 
 
-Picture = Gallery | Grid | Chart
+class ScoreNotes(BaseModel):
+    """Changes how the page shows the run's own scores."""
+
+    beside: dict[str, str]
+    """Remarks on scores, by their full names."""
+    hidden: list[str]
+    """The metrics that say nothing on this data."""
 
 
-def tile(pixels: Tensor | Image.Image, caption: str = "", right: bool | None = None, *, exact: bool = False) -> Tile:
+Picture = Gallery | Grid | Chart | ScoreNotes
+
+
+def tile(
+    pixels: Tensor | Image.Image, caption: str = "", right: bool | None = None, *, exact: bool = False, side: int = 192
+) -> Tile:
     """Returns a small copy of an image. `exact` keeps every pixel, where compression would hide the point."""
     image, file = read_image(pixels).copy(), io.BytesIO()
     if exact or max(image.size) <= 64:
         image.save(file, "PNG")
     else:
-        image.thumbnail((192, 192))
+        image.thumbnail((side, side))
         image.save(file, "JPEG", quality=85)
     encoded = base64.b64encode(file.getvalue()).decode()
     return Tile(png_or_jpeg=encoded, caption=caption, verdict=None if right is None else "right" if right else "wrong")

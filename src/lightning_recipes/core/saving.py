@@ -77,7 +77,7 @@ def saved_arguments(
     kind: type, file: str | Path | IO, given: dict[str, Any], trust: bool, weights_only: bool
 ) -> tuple[dict[str, Any], ModelConfig | None]:
     """Returns what Lightning must be given beside the hyperparameters, and the keys that the network was built from."""
-    content, path = _peek(file, weights_only)
+    content, path = peek(file, weights_only)
     saved = content.get("hyper_parameters")
     require_trust({key: value for key, value in (saved or {}).items() if key not in given}, path, trust)
     if not has_description(content):
@@ -114,7 +114,7 @@ def saved_arguments(
     return arguments | spec | {"network": network} | given, task.config.model
 
 
-def _peek(file: str | Path | IO, weights_only: bool) -> tuple[dict[str, Any], Path]:
+def peek(file: str | Path | IO, weights_only: bool) -> tuple[dict[str, Any], Path]:
     """Returns a checkpoint's content and path. A local file is mapped; Lightning also takes open files and URLs."""
     if weights_only and isinstance(file, str | os.PathLike) and "://" not in str(file):
         return read_torch_file(Path(file)), Path(file)

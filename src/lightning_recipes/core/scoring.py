@@ -22,6 +22,8 @@ from lightning_recipes.schema.section import checked
 
 Records = dict[str, Tensor]
 """A mapping of tensors, each with one row per sample."""
+Columns = dict[str, list[Any]]
+"""A table, as the cells of each column by its name."""
 
 
 class _Rows:

@@ -129,6 +129,10 @@ class Task(ABC, Generic[C, F]):
         """It is true if a new run has a start that is worth scoring."""
         return bool(self.config.init_from or self.config.model.pretrained)
 
+    def notes(self, data: Any) -> list[str]:
+        """Returns remarks on how a run will see this data, which it prints as it starts."""
+        return []
+
     def doubts(self, scores: Mapping[str, Any], facts: F) -> list[str]:
         """Returns warnings on a finished run's scores, such as that they are no better than guessing."""
         return []

@@ -5,10 +5,11 @@ import csv
 import io
 import os
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO
 
 import numpy as np
@@ -19,6 +20,7 @@ from lightning_recipes.base.cache import file_stamp
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import csv_header, prepare_outputs
 from lightning_recipes.base.text import escaped, unescaped, write_csv
+from lightning_recipes.data.listing import FileList
 
 VECTORS, TABLE = "embeddings.npy", "paths.csv"
 
@@ -179,3 +181,30 @@ def write_embeddings(
         file.writelines(block.astype("<f4").tobytes() for block in blocks)
         file.flush()
         write_csv(folder / TABLE, list(columns), zip(*columns.values(), strict=True))
+
+
+def png_paths(files: FileList, folder: Path) -> list[Path]:
+    """Returns a PNG's path under `folder` for each input, with the input's name and subfolders."""
+    names = [Path(*(part for part in PurePosixPath(name).parts if part not in ("/", ".."))) for name in files.names()]
+    # a.jpg beside a.png becomes a.jpg.png. Some file systems ignore case.
+    stems = Counter(str(name.with_suffix("")).lower() for name in names)
+    clashes = [stems[str(name.with_suffix("")).lower()] > 1 and name.suffix != ".png" for name in names]
+    return [
+        folder / f"{name if clash else name.with_suffix('')}.png" for name, clash in zip(names, clashes, strict=True)
+    ]
+
+
+def protect_inputs(files: FileList, targets: Iterable[Path], output: Path, key: str) -> None:
+    """Refuses to write into the folder of the inputs, or over one of them. `key` is what names `output`."""
+    if output.is_dir() and output.samefile(files.folder):
+        raise RecipeError(f"{key}={output} is the folder of the input, which is never written to. Name another.")
+    inputs = {_identity(path) for path in files if os.path.exists(path)}  # noqa: PTH110 (It may lie in a shard.)
+    for target in targets:
+        if target.exists() and _identity(target) in inputs:
+            raise RecipeError(f"{target} is an input, and inputs are never overwritten. Name another {key}.")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """Returns what identifies a file through links, and in any spelling."""
+    status = path.stat()
+    return status.st_dev, status.st_ino

@@ -24,7 +24,7 @@ from lightning_recipes.data.decoding import (
     with_image,
 )
 from lightning_recipes.data.listing import StoredImage
-from lightning_recipes.schema.spec import InputSpec, PixelRange, scoring_view
+from lightning_recipes.schema.spec import Box, InputSpec, PixelRange, scoring_view, visible_part
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Tensor
 
@@ -40,9 +40,6 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-Box = tuple[int, int, int, int]
-"""Left, top, right and bottom."""
-
 _ON_ITS_SIDE = (5, 6, 7, 8)
 _CHROMA_REACH = 4
 """The rows below a pixel that can still affect its colour."""
@@ -61,6 +58,12 @@ def header_orientation(image: Image.Image) -> int:
         header, image = image.info, Image.new("1", (1, 1))
         image.info = header
     return orientation(image)
+
+
+def header_size(image: Image.Image) -> tuple[int, int]:
+    """Returns the upright width and height, with no decoding."""
+    is_turned = image.format != "TIFF" and header_orientation(image) in _ON_ITS_SIDE  # Pillow turns a TIFF's size.
+    return image.size[::-1] if is_turned else image.size
 
 
 def stored_values(image: Image.Image) -> np.ndarray:
@@ -170,9 +173,9 @@ def for_scoring(image: Image.Image, spec: InputSpec) -> Tensor:
     if size[0] * size[1] <= _MOST_RESIZED * (right - left) * (bottom - top):
         return to_tensor(image.resize(size, resampling(spec)).crop(box))
     # The same pixels but for rounding, which is why other images keep to the way of timm and torchvision.
-    (width, height), (full_w, full_h) = image.size, size
-    part = left * width / full_w, top * height / full_h, right * width / full_w, bottom * height / full_h
-    return to_tensor(image.resize((right - left, bottom - top), resampling(spec), part))
+    part, (x, y, x_end, y_end) = visible_part(*image.size, spec)
+    visible = image.resize((x_end - x, y_end - y), resampling(spec), part)
+    return to_tensor(visible.crop((-x, -y, right - left - x, bottom - top - y)))
 
 
 def resized_crop(
@@ -247,6 +250,8 @@ def _top_rows(jpeg: bytes, rows: int) -> np.ndarray:
 
 
 def _resized(pixels: np.ndarray, size: tuple[int, int], spec: InputSpec) -> Tensor:
+    if spec.resize == "pad":
+        return for_scoring(read_image(pixels, spec.channels), spec.uncropped(size))
     if spec.interpolation not in ("bilinear", "bicubic"):
         return to_tensor(read_image(pixels, spec.channels).resize(size[::-1], resampling(spec)))
     # Pillow's filters, vectorised. The batch axis comes first so that torch sees channels last and keeps it.

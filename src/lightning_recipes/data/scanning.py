@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -15,7 +16,7 @@ from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.workers import in_threads
 from lightning_recipes.data.decoding import default_range, is_deep, with_image
-from lightning_recipes.data.images import read_image, stored_values
+from lightning_recipes.data.images import header_size, read_image, stored_values
 from lightning_recipes.data.listing import ImageList, spread
 from lightning_recipes.schema.spec import PixelRange
 
@@ -139,6 +140,16 @@ def conversion_losses(images: ImageList, pixel_range: PixelRange | None, most: i
 def warn_of_conversion(images: ImageList, pixel_range: PixelRange | None) -> None:
     for line in conversion_losses(images, pixel_range):
         warn(line)
+
+
+def upright_sizes(images: ImageList, most: int) -> list[tuple[int, int]]:
+    """Returns the width and height of some images from all over the list. Those that cannot be read are left out."""
+    sizes = []
+    for index in spread(len(images), most):
+        with suppress(RecipeError):
+            source = images.source(index)
+            sizes.append(source.shape[1::-1] if isinstance(source, np.ndarray) else with_image(header_size, source))
+    return sizes
 
 
 def _read(work: Callable[[Image.Image], T], images: ImageList, index: int) -> T | None:

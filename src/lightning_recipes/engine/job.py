@@ -130,6 +130,8 @@ class Job:
         length = f"{total:,} steps, {self.steps_per_epoch:,} an epoch" if total != 1 else "one step"
         say(f"Recipe   {config.recipe}: {length}")
         say("\n".join(self.summary.lines()))
+        for note in self.task.notes(self.data):
+            say(f"Note     {note}")
         if self.data.epoch_size() < config.data.batch_size:
             say("Note     The training set is smaller than a batch, so each step repeats images.")
         if (rate := self.module.optimizer_config.lr) != config.optimizer.lr:

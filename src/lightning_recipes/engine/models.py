@@ -103,12 +103,13 @@ def open_model(
     trust: bool,
     *,
     scoring: bool = False,
+    augmenting: bool = False,
     config_keys: Callable[[type[Task], Mapping[str, Any]], Mapping[str, Any]] | None = None,
 ) -> Model:
     """Opens a command's `checkpoint` or `recipe` with the overrides in `values`. A file is read once.
 
-    A checkpoint's `module` and `metrics` are kept only for `scoring`. Where `values` also holds options that depend on
-    the task, `config_keys` returns the rest.
+    A checkpoint's `module` and `metrics` are kept only for `scoring`, and its `augment.transforms` for `augmenting`.
+    Where `values` also holds options that depend on the task, `config_keys` returns the rest.
     """
     if "ckpt_path" in values and checkpoint is None:
         raise RecipeError(f"Unknown key ckpt_path. Use checkpoint={values['ckpt_path']}.")
@@ -126,7 +127,7 @@ def open_model(
     else:
         opened = _read_file(path)
         require_trust({"task": opened.description.config.get("task")}, opened.path, trust)
-        configure = partial(_stored_config, opened, trust=trust, scoring=scoring)
+        configure = partial(_stored_config, opened, trust=trust, scoring=scoring, augmenting=augmenting)
     if config_keys:
         task = opened.description.config.get("task") if opened else configure({}).task
         values = config_keys(find_task(task), values)
@@ -154,7 +155,9 @@ def _read_file(path: Path) -> Checkpoint:
     raise refusal
 
 
-def _stored_config(opened: Checkpoint, values: Mapping[str, Any], trust: bool, scoring: bool) -> RecipeConfig:
+def _stored_config(
+    opened: Checkpoint, values: Mapping[str, Any], trust: bool, scoring: bool, augmenting: bool
+) -> RecipeConfig:
     """Returns the part of a file's config that using its model needs, with the overrides laid over it."""
     saved = opened.description.config
     described = bool(saved.get("model"))
@@ -173,6 +176,8 @@ def _stored_config(opened: Checkpoint, values: Mapping[str, Any], trust: bool, s
     unused |= {"loss"} if (saved.get("loss") or {}).get("_target_") else set()
     stored: dict[str, Any] = {key: value for key, value in saved.items() if key not in unused}
     stored["trainer"] = {"accumulate_grad_batches": saved.get("trainer", {}).get("accumulate_grad_batches", 1)}
+    if "transforms" in stored.get("augment", ()) and not augmenting:
+        stored["augment"] = {key: value for key, value in stored["augment"].items() if key != "transforms"}
     require_trust(stored, opened.path, trust)
     if "data.root" in values:  # The run's separate sets belong to its own data.
         stored["data"] = stored.get("data", {}) | {"val_root": None, "test_root": None}

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 # What a run does not take from the one it starts from, and the augmentation that it does take.
 _OWN_DATA_KEYS = ("batch_size", "workers", "backend")
-_VIEW_KEYS = ("min_crop_area", "shift", "flip", "train_scale")
+_VIEW_KEYS = ("min_crop_area", "shift", "flip", "vertical_flip", "rotate", "train_scale")
 
 
 def _is_classifier(description: Description) -> bool:

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from lightning_recipes.schema.data import DataConfig, ImageSize, LowAndHigh, TableKeys
 from lightning_recipes.schema.optimizer import OptimizerConfig
-from lightning_recipes.schema.recipe import ModelConfig, PredictOptions, RecipeConfig
+from lightning_recipes.schema.recipe import ModelConfig, Parts, PredictOptions, RecipeConfig
 from lightning_recipes.schema.section import Fraction, PathText, Replaceable, Section
 from lightning_recipes.schema.spec import ChannelMeans, ChannelStds, Interpolation
 from lightning_recipes.schema.usage import PREDICTORS, Needs, UsedBy, UsedByAll
@@ -91,6 +91,8 @@ class AugmentConfig(Section):
     """Pad with this many black pixels, then crop back at random."""
     affine: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     """A random warp that repeats edge pixels: each entry of its 2×3 matrix moves by up to this much."""
+    transforms: Parts = {}
+    """Your own transforms by name, each with a `_target_`. They run in order, before erasing."""
     erasing: Fraction = 0.0
     """The chance of covering a random box with the mean colour."""
 

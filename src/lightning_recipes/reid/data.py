@@ -24,6 +24,7 @@ from lightning_recipes.data.images import for_scoring, read_input
 from lightning_recipes.data.sampling import Samples
 from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.data.table import SampleTable
+from lightning_recipes.data.transforms import Transform, Transforms
 from lightning_recipes.reid.config import AugmentConfig, ReidDataConfig
 from lightning_recipes.reid.facts import ReidFacts, spec_for, whole_person
 from lightning_recipes.reid.layouts.demo import write_people
@@ -44,6 +45,7 @@ class ReidDataModule(SplitDataModule):
             camera), or a mapping of `train`, `val`, `test`, `query` and `gallery` to such.
         spec: The network's input. By default 256×128 with ImageNet's statistics.
         augment: The `augment.*` keys of a recipe.
+        transform: Your own transform of each training crop: torchvision's, albumentations' or any callable.
         splits: The splits to read.
         saved_split: A run's `facts.split`, to keep to the very images that it held out.
         seed: Sets the order of the samples and their augmentation. By default that of `seed_everything`, or 0.
@@ -60,6 +62,7 @@ class ReidDataModule(SplitDataModule):
         *,
         spec: InputSpec | None = None,
         augment: AugmentConfig | Mapping[str, Any] | None = None,
+        transform: Transform | None = None,
         splits: Collection[str] = ("train", "val"),
         saved_split: SavedSplit | None = None,
         seed: int | None = None,
@@ -81,6 +84,8 @@ class ReidDataModule(SplitDataModule):
         self.validates_on_benchmark = {"train", "val"} <= set(splits) and source.validates_on_benchmark()
         self._batches: IdentityBatches | None = None
         if train := sets.get("train"):
+            self._transforms = Transforms(self.augment.transforms, transform)
+            self._transforms.try_out(self.spec)
             self.facts.num_classes, self._batches = _head_rows(train, config), _batches(train, config)
             self._sizes.insert(0, f"{len(train.images):,} train images of {len(train.classes):,} identities")
         self.add_sets(source, sets)
@@ -89,7 +94,7 @@ class ReidDataModule(SplitDataModule):
         return ReidDataModule(spec=self.spec, **self._keys, **keys)
 
     def samples(self, name: str, found: SampleTable) -> Samples:
-        return TrainSamples(found, self.spec, self.augment) if name == "train" else self._scored[name]
+        return TrainSamples(found, self.spec, self.augment, self._transforms) if name == "train" else self._scored[name]
 
     def targets(self, train: SampleTable) -> np.ndarray:
         return train.labels
@@ -146,17 +151,20 @@ def _batches(train: SampleTable, config: ReidDataConfig) -> IdentityBatches | No
 
 
 class TrainSamples(Samples):
-    def __init__(self, found: SampleTable, spec: InputSpec, augment: AugmentConfig) -> None:
+    def __init__(self, found: SampleTable, spec: InputSpec, augment: AugmentConfig, transforms: Transforms) -> None:
         super().__init__("train")
         self.files, self.labels, self.spec, self.augment = found.images, found.labels.astype(np.int64), spec, augment
-        self.identities = found.classes
+        self.identities, self.transforms = found.classes, transforms
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def sample(self, index: int, step: int) -> dict[str, Any]:
         image = read_input(self.files.source(index), self.spec, self.files.where(index))
-        return {"image": for_training(image, self.spec, self.augment), "label": int(self.labels[index])}
+        return {
+            "image": for_training(image, self.spec, self.augment, self.transforms),
+            "label": int(self.labels[index]),
+        }
 
     def caption(self, index: int) -> str:
         return f"{self.identities[self.labels[index]]}\n{self.files.name(index)}"
@@ -195,7 +203,7 @@ class RetrievalSamples(Samples):
         self.has_cameras = use_cameras and query.cameras is not None and gallery.cameras is not None
         cameras: Any = (query.cameras, gallery.cameras) if self.has_cameras else image_numbers(*sides)
         numbers = {name: number for number, name in enumerate(dict.fromkeys(gallery.classes + query.classes))}
-        identities = [side.positions_in(numbers) for side in sides]
+        self._names, identities = list(numbers), [side.positions_in(numbers) for side in sides]
         # A distractor is an identity of its own.
         for side, start in enumerate((0, self.gallery_start)):
             distractors = np.flatnonzero(identities[side] == numbers.get(DISTRACTOR))
@@ -220,6 +228,10 @@ class RetrievalSamples(Samples):
             "in_gallery": in_gallery,
             "position": index,
         }
+
+    def identity(self, number: int) -> str:
+        """Returns the name that the data gives an identity."""
+        return self._names[number] if number < len(self._names) else DISTRACTOR
 
     def path(self, index: int) -> str:
         """Returns an image's path within the folder of the queries or of the gallery."""
@@ -253,7 +265,9 @@ class RetrievalSamples(Samples):
 _ERASED_AREA, _ERASED_ASPECT = (0.02, 0.4), (0.3, 1 / 0.3)
 
 
-def for_training(image: Image.Image, spec: InputSpec, config: AugmentConfig) -> Tensor:
+def for_training(
+    image: Image.Image, spec: InputSpec, config: AugmentConfig, transforms: Transforms | None = None
+) -> Tensor:
     """Augments a training image, and returns it as a uint8 tensor."""
     pixels = for_scoring(image, spec)
     flip, erase = torch.rand(2).tolist()
@@ -263,6 +277,8 @@ def for_training(image: Image.Image, spec: InputSpec, config: AugmentConfig) -> 
         pixels = _warped(pixels, config.affine)
     if config.shift:
         pixels = v2.RandomCrop(pixels.shape[1:], padding=config.shift)(pixels)
+    if transforms:
+        pixels = transforms(pixels, spec)
     if erase < config.erasing:
         pixels = v2.RandomErasing(1.0, _ERASED_AREA, _ERASED_ASPECT, spec.mean_color)(pixels)
     return pixels

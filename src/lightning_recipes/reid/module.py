@@ -16,7 +16,7 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import without_autocast
 from lightning_recipes.core.module import TaskModule
 from lightning_recipes.core.optimization import Loss, parse_loss
-from lightning_recipes.core.scoring import Records, compute_on_full_set
+from lightning_recipes.core.scoring import Columns, Records, compute_on_full_set
 from lightning_recipes.data.sampling import images_and_labels
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY
 from lightning_recipes.networks.layers import freeze
@@ -35,6 +35,7 @@ from lightning_recipes.reid.metrics import (
     stranger_curves,
 )
 from lightning_recipes.reid.networks import Embedder, build_embedder, default_spec, embed, find_backbone
+from lightning_recipes.reid.predictions import pair_columns, query_columns
 from lightning_recipes.reid.verification import Calibration, Curve, ModelId, pair_scores
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
@@ -215,6 +216,9 @@ class ReidModule(TaskModule):
     def explain(self, records: Records) -> dict[str, Any]:
         model = model_id_for(self.network, self.spec, self.scoring_config.flip, self.saved_model_id)
         return {"calibration": _calibration(model, stranger_curves(records))}
+
+    def prediction_columns(self, records: Records, samples: Any) -> Columns:
+        return (pair_columns if is_list(records) else query_columns)(records, samples)
 
     # Checkpoints
 

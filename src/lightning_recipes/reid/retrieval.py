@@ -85,6 +85,19 @@ def score(similarity: Similarity, queries: Labels, gallery: Labels, *, shared: b
     return counts | {name: float(values.mean()) for name, values in means.items()}
 
 
+def each_query(
+    similarity: Similarity, queries: Labels, gallery: Labels
+) -> Iterator[tuple[int, float, np.ndarray | None]]:
+    """Yields each query's best gallery image, their similarity, and its matches' places if it has any."""
+    for span in chunks(len(queries.identities), len(gallery.identities)):
+        rows = similarity(span)
+        places = dict(_match_places(lambda _, rows=rows: rows, [span], queries, gallery))  # type: ignore[misc]
+        for query, row in enumerate(rows.numpy(), span.start):
+            is_own = (gallery.identities == queries.identities[query]) & (gallery.cameras == queries.cameras[query])
+            row[is_own] = -np.inf
+            yield int(row.argmax()), float(row.max()), places.get(query)
+
+
 def _match_places(
     similarity: Similarity, spans: list[slice], queries: Labels, gallery: Labels
 ) -> Iterator[tuple[int, np.ndarray]]:

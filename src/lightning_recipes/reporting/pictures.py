@@ -40,7 +40,9 @@ def draw_pictures(
 ) -> list[Picture]:
     """A run that has just ended passes its data and its best validation's records, and nothing is scored again."""
     with torch.random.fork_rng(devices=[]):
-        model = open_model(run, None, {"trainer.devices": 1} | _data_paths(run), trust, scoring=True)
+        model = open_model(
+            run, None, {"trainer.devices": 1} | _data_paths(run), trust, scoring=True, augmenting=data is None
+        )
         assert model.checkpoint is not None
         is_run = (run / "config.yaml").is_file()
         if not (is_run or model.config.data.root):

@@ -11,7 +11,7 @@ from lightning_recipes.base.errors import RecipeError, nearest
 from lightning_recipes.base.paths import absolute
 
 DEMO_PREFIX = "demo:"
-IS_PATH, STRETCHES = "is a path", "stretches with the length"
+IS_PATH, IS_LITERAL, STRETCHES = "is a path", "is taken as typed", "stretches with the length"
 
 
 def _path_text(value: object) -> str:

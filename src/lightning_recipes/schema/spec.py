@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+Resize = Literal["center", "squash", "pad"]
+Box = tuple[int, int, int, int]
+"""Left, top, right and bottom."""
 PixelRange = tuple[float, float]
 ChannelMeans = Annotated[list[float], Field(min_length=3, max_length=3)]
 ChannelStds = Annotated[list[PositiveFloat], Field(min_length=3, max_length=3)]
@@ -28,8 +31,8 @@ class InputSpec(BaseModel):
     size: tuple[int, int] | None = (224, 224)
     """Height and width, or None where any size will do."""
     channels: int = 3
-    resize: Literal["center", "squash"] = "center"
-    """Keep the aspect ratio and cut what is over, or stretch."""
+    resize: Resize = "center"
+    """Keep the proportions and cut what is over, stretch, or keep the proportions and fill up with black."""
     crop_ratio: float = 0.875
     """The share of the resized image's sides that is scored."""
     interpolation: Interpolation = "bilinear"
@@ -45,6 +48,10 @@ class InputSpec(BaseModel):
         given = {key: value for key, value in values.items() if value is not None}
         return InputSpec.model_validate(self.model_dump() | given)
 
+    def uncropped(self, size: tuple[int, int]) -> "InputSpec":
+        """Returns the spec that fits an image to `size` by the resize rule alone."""
+        return self.model_copy(update={"size": size, "crop_ratio": 1.0})
+
     @property
     def mean_color(self) -> tuple[int, ...]:
         """The 8-bit pixel that normalises to zero, which augmentations fill with."""
@@ -57,15 +64,27 @@ class InputSpec(BaseModel):
         return torch.zeros(count, self.channels, *(self.size or (48, 48)), dtype=torch.uint8)
 
 
-def scoring_view(width: int, height: int, spec: InputSpec) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
-    """The size to resize an image to and the box to cut from it, rounded as torchvision and timm round."""
+def scoring_view(width: int, height: int, spec: InputSpec) -> tuple[tuple[int, int], Box]:
+    """Returns the size to resize an image to and the box to cut from it, rounded as torchvision and timm round.
+
+    With `pad`, the box reaches beyond the image.
+    """
     assert spec.size is not None
     crop_h, crop_w = spec.size
     full_h, full_w = (math.floor(side / spec.crop_ratio + 1e-6) for side in spec.size)
-    if spec.resize == "center":
-        if width * full_h <= height * full_w:
-            full_h = full_w * height // width
+    if spec.resize != "squash":
+        is_tall = width * full_h <= height * full_w
+        if is_tall == (spec.resize == "center"):
+            full_h = max(1, full_w * height // width)
         else:
-            full_w = full_h * width // height
+            full_w = max(1, full_h * width // height)
     left, top = round((full_w - crop_w) / 2), round((full_h - crop_h) / 2)
     return (full_w, full_h), (left, top, left + crop_w, top + crop_h)
+
+
+def visible_part(width: int, height: int, spec: InputSpec) -> tuple[tuple[float, float, float, float], Box]:
+    """Returns the part of an image that scoring sees, and the box that it fills in the network's input."""
+    (full_w, full_h), (x, y, x_end, y_end) = scoring_view(width, height, spec)
+    left, top, right, bottom = max(0, x), max(0, y), min(full_w, x_end), min(full_h, y_end)
+    part = left * width / full_w, top * height / full_h, right * width / full_w, bottom * height / full_h
+    return part, (left - x, top - y, right - x, bottom - y)

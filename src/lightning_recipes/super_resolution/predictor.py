@@ -1,7 +1,6 @@
 """A trained upscaler, ready to use."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +19,7 @@ from lightning_recipes.base.paths import absolute
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.base.workers import in_workers
 from lightning_recipes.core.predictor import OnnxForm, Predictor, as_list, path_of
-from lightning_recipes.core.writing import WriteJob
+from lightning_recipes.core.writing import WriteJob, png_paths, protect_inputs
 from lightning_recipes.data.decoding import with_image
 from lightning_recipes.data.images import ImageSource
 from lightning_recipes.data.listing import IMAGE_SUFFIXES, FileList
@@ -105,7 +104,7 @@ class Upscaler(Predictor):
     def write(self, files: FileList, output: Path, options: Any, job: WriteJob | None = None) -> None:
         job = job or WriteJob(overwrite=True)
         targets = _targets(files, output)
-        _protect_inputs(files, targets, output)
+        protect_inputs(files, targets, output, "output")
         outputs = Outputs(targets, _is_upscaled, "an image from predict", job.overwrite)
         sizes = [_or_problem(upright_size, path) for path in files]
         total = sum(size[0] * size[1] for size in sizes if not isinstance(size, str))
@@ -141,25 +140,4 @@ def _targets(files: FileList, output: Path) -> list[Path]:
         return [output]
     if output.is_file():
         raise RecipeError(f"output={output} is a file, but not an image. Name a folder, or a file such as large.png.")
-    names = [Path(files.name(position)) for position in range(len(files))]
-    # a.jpg beside a.png becomes a.jpg.png. Some file systems ignore case.
-    stems = Counter(str(name.with_suffix("")).lower() for name in names)
-    clashes = [stems[str(name.with_suffix("")).lower()] > 1 and name.suffix != ".png" for name in names]
-    return [
-        output / f"{name if clash else name.with_suffix('')}.png" for name, clash in zip(names, clashes, strict=True)
-    ]
-
-
-def _protect_inputs(files: FileList, targets: list[Path], output: Path) -> None:
-    if output.is_dir() and output.samefile(files.folder):
-        raise RecipeError(f"output={output} is the folder of the input, which is never written to. Name another.")
-    inputs = {_identity(path) for path in files if path.exists()}
-    for target in targets:
-        if target.exists() and _identity(target) in inputs:
-            raise RecipeError(f"{target} is an input, and inputs are never overwritten. Name another output.")
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    """Returns what identifies a file through links, and in any spelling."""
-    status = path.stat()
-    return status.st_dev, status.st_ino
+    return png_paths(files, output)

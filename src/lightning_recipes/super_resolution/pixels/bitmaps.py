@@ -18,7 +18,7 @@ from lightning_recipes.data.images import (
     ImageSource,
     as_array,
     as_shown,
-    header_orientation,
+    header_size,
     read_image,
     stored_values,
     to_pillow,
@@ -49,13 +49,7 @@ class Bitmap(NamedTuple):
 
 def upright_size(path: Path) -> tuple[int, int]:
     """Height and width, from the header alone."""
-
-    def size(image: Image.Image) -> tuple[int, int]:
-        # Pillow has already turned a TIFF's size.
-        turned = image.format != "TIFF" and header_orientation(image) in (5, 6, 7, 8)
-        return (image.width, image.height) if turned else (image.height, image.width)
-
-    return with_image(size, path)
+    return with_image(header_size, path)[::-1]
 
 
 def read_bitmap(source: ImageSource, pixel_range: PixelRange | None = None) -> Bitmap:

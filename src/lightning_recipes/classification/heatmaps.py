@@ -1,0 +1,126 @@
+"""Where in an image a classifier found the evidence for a label, as a map and as a picture.
+
+The map is HiResCAM (Draelos and Carin, 2020), the form of Grad-CAM that does not pool the gradient, on features less
+their mean over the image. So a place's value is the evidence that would be lost, to first order, if it looked like the
+rest. The maps of all blocks are averaged, and later ones count more. The last alone is too coarse for a small defect,
+and in a transformer that reads only its class token it has no gradient.
+"""
+
+import math
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageEnhance
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.precision import full_precision
+from lightning_recipes.data.images import for_scoring
+from lightning_recipes.networks.features import all_logits
+from lightning_recipes.networks.onnx_files import OnnxNetwork
+from lightning_recipes.networks.preprocessing import Normalize
+from lightning_recipes.networks.probing import evaluating
+from lightning_recipes.schema.spec import InputSpec, visible_part
+
+_MOST_EXTRA_TOKENS = 8
+"""A transformer's class, distillation and register tokens, which come before those of the patches."""
+
+
+class NoHeatmap(RecipeError):
+    """The network does not show where it looks."""
+
+
+def heatmap(
+    network: nn.Module, normalize: Normalize, spec: InputSpec, image: Image.Image, output: int, is_tag: bool
+) -> np.ndarray:
+    """Returns a float32 map of the image's own height and width. Its peak is 1, and what was cropped off is 0."""
+    pixels = for_scoring(image, spec)[None].to(normalize.scale.device)
+    with evaluating(network), torch.inference_mode(False), torch.enable_grad(), full_precision(pixels.device):
+        heat = _evidence_map(network, normalize(pixels.clone()).requires_grad_(), output, is_tag).cpu()
+    (left, top, right, bottom), (x, y, x_end, y_end) = visible_part(*image.size, spec)
+    whole = np.zeros((image.height, image.width), np.float32)
+    seen = whole[math.floor(top) : math.ceil(bottom), math.floor(left) : math.ceil(right)]
+    seen[:] = functional.interpolate(heat[..., y:y_end, x:x_end], seen.shape, mode="bilinear", antialias=True)[0, 0]
+    return whole / whole.max() if whole.max() > 0 else whole
+
+
+def _evidence_map(network: nn.Module, inputs: Tensor, output: int, is_tag: bool) -> Tensor:
+    if isinstance(network, OnnxNetwork):
+        raise NoHeatmap("heatmaps needs gradients, which an ONNX file does not give. Use the run that it came from.")
+    size = inputs.shape[2], inputs.shape[3]
+    holders = (part for part in network.modules() if isinstance(part, nn.Sequential | nn.ModuleList))
+    blocks = {block for holder in holders for block in holder if any(True for _ in block.children())}
+    logits, grids = _watched(network, inputs, blocks)
+    if len(grids) < 2:  # The network is a plain run of layers.
+        logits, grids = _watched(network, inputs, set(network.modules()))
+    if not (grids and logits.requires_grad):
+        raise NoHeatmap("heatmaps needs a layer that gives a feature map or a row of patches, with a gradient.")
+    # What raises every class alike changes no probability.
+    evidence = logits[0, output] - (0 if is_tag else logits.mean())
+    total = inputs.new_zeros(1, 1, *size)
+    gradients = torch.autograd.grad(evidence, grids, materialize_grads=True)
+    for depth, (values, gradient) in enumerate(zip(grids, gradients, strict=True), 1):
+        maps = _as_grid(values.detach(), size)
+        heat = ((maps - maps.mean((2, 3), keepdim=True)) * _as_grid(gradient, size)).sum(1, keepdim=True).relu()
+        total += depth * functional.interpolate(heat / heat.max().clamp(min=1e-20), size, mode="bilinear")
+    return total
+
+
+def _watched(network: nn.Module, inputs: Tensor, layers: set[nn.Module]) -> tuple[Tensor, list[Tensor]]:
+    """Returns the logits, and those of the layers' outputs that are laid out as the image is."""
+    grids: list[Tensor] = []
+
+    def keep(_: nn.Module, __: Any, output: Any) -> Any:
+        values = output[0] if type(output) is tuple and output else output
+        if not (isinstance(values, Tensor) and values.requires_grad and _as_grid(values, inputs.shape[2:]) is not None):
+            return None
+        grids.append(values)
+        # The next layer gets a copy, since it may work in place.
+        return values.clone() if values is output else (values.clone(), *output[1:])
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(keep))
+        return all_logits(network(inputs))[0], grids
+
+
+def _as_grid(values: Tensor, size: tuple[int, ...]) -> Any:
+    """Returns one image's feature maps or tokens as 1×C×H×W, or None if they are neither."""
+    height, width = size
+    if values.shape[:1] != (1,):
+        return None
+    if values.ndim == 4:
+        for maps in (values, values.permute(0, 3, 1, 2)):
+            rows, columns = maps.shape[2:]
+            if rows * columns > 1 and rows <= height + 2 and abs(rows * width - columns * height) <= 2 * max(size):
+                return maps
+    if values.ndim == 3:
+        strides = range(1, min(size))
+        shapes = {(cut(height / step), cut(width / step)) for step in strides for cut in (math.floor, math.ceil)}
+        fitting = [shape for shape in shapes if 0 <= values.shape[1] - math.prod(shape) <= _MOST_EXTRA_TOKENS]
+        if fitting and (patches := math.prod(shape := max(fitting, key=math.prod))) > 1:
+            return values[:, -patches:].transpose(1, 2).unflatten(2, shape)
+    return None
+
+
+def framed(image: Image.Image, spec: InputSpec, side: int, heat: np.ndarray | None = None) -> Image.Image:
+    """Draws the whole image, at most `side` pixels long, with what was cropped off darkened and any map over it."""
+    from matplotlib import colormaps  # It is slow to import.
+
+    picture = image.convert("RGB")
+    picture.thumbnail((side, side))
+    if heat is not None:
+        shrunk = np.asarray(Image.fromarray(heat).resize(picture.size, Image.Resampling.BILINEAR))
+        colours = Image.fromarray(colormaps["turbo"](shrunk, bytes=True)[..., :3])
+        picture = Image.composite(colours, picture, Image.fromarray((170 * shrunk).astype(np.uint8)))
+    scale = np.tile(np.divide(picture.size, image.size), 2)
+    left, top, right, bottom = np.multiply(visible_part(*image.size, spec)[0], scale).round().astype(int).tolist()
+    if (right - left, bottom - top) == picture.size or right == left or bottom == top:
+        return picture
+    dark = ImageEnhance.Brightness(picture).enhance(0.5)
+    dark.paste(picture.crop((left, top, right, bottom)), (left, top))
+    ImageDraw.Draw(dark).rectangle((left, top, right - 1, bottom - 1), outline="white", width=1 + max(dark.size) // 300)
+    return dark
