@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
-.PHONY: install demo test lint soak slow-check slurm-check gpu-wheels gpu-check reproduce compat-check compat-oldest compat-newest
+.PHONY: install demo test lint soak slow-check slurm-check gpu-wheels gpu-check reproduce compat-check compat-oldest compat-newest compat-runtimes
 
 install: $(INSTALLED)
 
@@ -71,7 +71,7 @@ QUICK_TESTS = tests/base/test_internals.py tests/core tests/released tests/data/
 	tests/classification/test_batch_augment.py tests/classification/test_on_device.py tests/networks/test_hub.py \
 	tests/super_resolution/test_pixels.py tests/commands/test_export_of_each_task.py
 
-compat-check: compat-oldest compat-newest
+compat-check: compat-oldest compat-newest compat-runtimes
 compat-oldest: ENVIRONMENT = --python "$(OLDEST_PYTHON)"
 compat-oldest: VERSIONS = --resolution lowest-direct
 compat-newest: ENVIRONMENT = --python "$(NEWEST_PYTHON)"
@@ -83,3 +83,16 @@ compat-oldest compat-newest: $(if $(filter $(BIN)/%,$(UV)),install)
 	$(UV) --quiet pip install --python build/$@ --requirement build/$@/versions.txt build/$@/dist/*.whl hypothesis pandas pytest pytest-xdist
 	PYTHONPATH=tests build/$@/bin/python -m support.demos
 	build/$@/bin/python -m pytest -n 2 --dist worksteal -o pythonpath=tests $(QUICK_TESTS)
+
+# Exports of each task, opened in an old onnxruntime, in OpenCV 4 and in OpenVINO. That onnxruntime needs NumPy 1 and
+# Python 3.12 or older, and the newest OpenCV 4 needs NumPy 2, so they cannot share an environment.
+compat-runtimes: install
+	rm -rf build/$@
+	PYTHONPATH=tests $(BIN)/python -m support.other_runtimes write build/$@/exports
+	$(UV) --quiet venv --python "$(OLDEST_PYTHON)" build/$@/old
+	$(UV) --quiet pip install --python build/$@/old "onnxruntime==1.17.*" "numpy<2" "opencv-python-headless<5"
+	build/$@/old/bin/python tests/support/other_runtimes.py check build/$@/exports onnxruntime OpenCV
+	$(UV) --quiet venv --python "$(OLDEST_PYTHON)" build/$@/new
+	@# With no dependencies, since OpenVINO's would send telemetry.
+	$(UV) --quiet pip install --python build/$@/new --no-deps numpy "opencv-python-headless<5" openvino
+	build/$@/new/bin/python tests/support/other_runtimes.py check build/$@/exports OpenCV OpenVINO

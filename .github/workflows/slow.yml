@@ -25,6 +25,7 @@ jobs:
         include:
           - {target: compat-oldest, python: "3.10"}
           - {target: compat-newest, python: "3.14"}
+          - {target: compat-runtimes, python: "3.10"}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -68,6 +68,7 @@ def checks(plan: Plan) -> Iterator[tuple[str, Callable[[], str]]]:
         yield f"{name}, fp16", partial(one.demo, plan, name, {"trainer.precision": 16})
     yield "The average", partial(one.demo, plan, "demo_classify", {"ema.decay": 0.9, "monitor": "val/top1_ema"})
     yield "A teacher", partial(one.taught, plan)
+    yield "No wait in a step: a cached teacher and unlabelled images", partial(one.distilled, plan)
     yield "The sampled head", partial(one.demo, plan, "demo_reid", sampled)
     yield "The head's speed", partial(timings.head, plan)
     yield "RCAN's speed", partial(timings.rcan, plan)

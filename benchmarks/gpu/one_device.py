@@ -45,6 +45,12 @@ def taught(plan: Plan) -> str:
     return demo(plan, "demo_classify", {"teacher.checkpoint": classifier(plan).dir})
 
 
+def distilled(plan: Plan) -> str:
+    """Trains on cached logits and a pile of unlabelled photos, with mixing."""
+    keys = {"teacher.checkpoint": classifier(plan).dir, "teacher.cache": True, "data.unlabelled_root": plan.few_photos}
+    return no_waiting(plan, "demo_classify", keys | {"augment.mixup": 0.2})
+
+
 def compiled(plan: Plan, more: dict[str, Any]) -> str:
     with torch.compiler.set_stance("force_eager" if plan.short else "default"):
         return demo(plan, "demo_classify", {"compile": "reduce-overhead"} | more)

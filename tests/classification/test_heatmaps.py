@@ -93,6 +93,7 @@ def test_a_map_follows_the_weights(build):
         ((1, 197, 768), (224, 224), (768, 14, 14)),
         ((1, 261, 384), (224, 224), (384, 16, 16)),
         ((1, 129, 384), (224, 112), (384, 16, 8)),
+        ((1, 37, 384), (56, 112), (384, 4, 8)),
         ((1, 56, 56, 96), (224, 224), (96, 56, 56)),
         ((1, 7, 4, 768), (224, 100), (768, 7, 4)),
         ((1, 64, 7, 4), (224, 100), (64, 7, 4)),
@@ -102,8 +103,23 @@ def test_a_map_follows_the_weights(build):
     ],
 )
 def test_layouts_are_told_apart(shape, size, grid):
-    found = _as_grid(torch.zeros(shape), size)
+    found = _as_grid(torch.zeros(shape), size, nn.Identity())
     assert (None if found is None else found.shape[1:]) == grid
+
+
+def test_a_swin_stage_as_wide_as_it_is_deep_has_its_channels_last():
+    values = torch.rand(1, 96, 96, 96)
+    assert _as_grid(values, (384, 384), nn.Linear(96, 96))[0, :, 10, 70].equal(values[0, 10, 70])
+
+
+def test_a_network_may_work_in_place_but_not_leave_torch():
+    network, image = colour_counter(), photo(0, 32, 32)
+    hook = network.register_forward_pre_hook(lambda _, given: given[0].sub_(0.5))
+    assert Classifier(network, InputSpec(size=(32, 32)), "abc").heatmap(image).max() == 1
+    hook.remove()
+    network.register_forward_pre_hook(lambda _, given: torch.from_numpy(given[0].numpy()))
+    with pytest.raises(RecipeError, match="gradients through the whole network"):
+        Classifier(network, InputSpec(size=(32, 32)), "abc").heatmap(image)
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +136,12 @@ def test_predict_writes_two_files_for_each_input_and_spares_others(run, tmp_path
     np.testing.assert_array_equal(np.load("maps/b/000.npy"), load(run).heatmap("new/b/000.png"))
     assert Image.open("maps/a/000.png").size == (50, 30)
     (tmp_path / "maps/a/000.png").write_text("edited")
-    for folder, words in (("maps", "overwrite=true"), ("new", "folder of the input"), ("labels.csv", "a folder")):
+    for folder, words in (
+        ("maps", "overwrite=true"),
+        ("new", "folder of the input"),
+        ("new/a", "of the input"),
+        ("labels.csv", "a folder"),
+    ):
         with pytest.raises(RecipeError, match=words):
             predict(run, input="new", output="other.csv", heatmaps=folder)
     assert not (tmp_path / "other.csv").exists()

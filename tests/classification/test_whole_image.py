@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from lightning_recipes import RecipeError, evaluate, export, load, pack
+from lightning_recipes import RecipeError, evaluate, export, load, load_recipe, pack
 from lightning_recipes.classification import batch_augment
 from lightning_recipes.classification.augment import for_training
 from lightning_recipes.classification.config import AugmentConfig
@@ -52,14 +52,21 @@ def test_a_pack_gives_its_folders_pixels(resize, tmp_path):
     assert samples(packed, "val", resize=resize)["image"].equal(samples("data", "val", resize=resize)["image"])
 
 
-def test_the_rule_holds_in_prediction_and_in_an_export(colours):
+def test_the_rule_holds_in_prediction_and_in_an_export(colours, capsys):
     run = train_tiny(colours, data__resize="pad", data__image_size=[12, 20])
     model, file = load(run.dir), export(run.dir, output="model.onnx")
     assert (model.spec.resize, model.spec.crop_ratio) == ("pad", 1)
     described = {entry.key: json.loads(entry.value) for entry in onnx.load(file).metadata_props}
     assert described["input"]["resize"] == "pad"
     assert evaluate(file).metrics["val/loss"] == pytest.approx(run.metrics["val/loss"], abs=1e-5)
+    assert "may not hold" not in capsys.readouterr().out
     assert load(run.dir, {"data.resize": "squash"}).spec.resize == "squash"
+    assert "may not hold" in capsys.readouterr().out
+
+
+def test_asking_for_the_whole_image_drops_the_recipes_crop():
+    assert load_recipe("imagenet_deit", {"data.resize": "pad"}).data.crop_ratio is None
+    assert load_recipe("imagenet_deit", {"data.resize": "pad", "data.crop_ratio": 0.9}).data.crop_ratio == 0.9
 
 
 @pytest.mark.parametrize(

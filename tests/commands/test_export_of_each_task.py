@@ -88,3 +88,12 @@ def test_safetensors_in_fp16_hold_the_rounded_weights(tmp_path, capsys):
     saved = safetensors.torch.load_file(export(run, output="weights.safetensors", precision="fp16"))
     assert_identical(saved, {key: tensor.half() for key, tensor in load(run).network.state_dict().items()})
     assert "val/psnr" in capsys.readouterr().out.partition("Wrote")[2]
+
+
+@pytest.mark.parametrize(("loss", "warns"), [(0.05, False), (0.3, True)])
+def test_psnr_is_held_to_a_tenth_of_a_decibel(loss, warns, tmp_path, monkeypatch, capsys):
+    run, _ = small_run("demo_sr", tmp_path / "data")
+    scores = iter([{"val/psnr": 35.0}, {"val/psnr": 35.0 - loss}])
+    monkeypatch.setattr("lightning_recipes.engine.trainer.score", lambda *_: next(scores))
+    export(run, output="half.safetensors", precision="fp16")
+    assert ("well below" in capsys.readouterr().out) == warns

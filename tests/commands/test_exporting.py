@@ -18,6 +18,7 @@ from lightning_recipes.classification.predictor import Classifier
 from lightning_recipes.cli import main
 from lightning_recipes.core.predictor import OnnxForm
 from lightning_recipes.data.images import for_scoring, read_image
+from lightning_recipes.exporting import graphs
 from support import brightness
 from support.int8 import train_float, train_from
 from support.runs import REPOSITORY
@@ -180,3 +181,29 @@ def test_other_formats_are_refused_and_a_task_from_outside_exports(run, colours)
         load("model.onnx")
     with pytest.raises(RecipeError, match="Only classifiers"):
         protect(other.dir, output="model.int8")
+
+
+def test_a_resnet_needs_nothing_that_older_runtimes_lack(colours):
+    keys = {"data.root": colours, "model.pretrained": False, "data.image_size": 32, "trainer.max_steps": 1}
+    run = train("finetune", keys | {"model.args.channels": [16] * 4, "data.workers": 0}).dir
+    for precision, opset, version in (("fp32", 13, 7), ("int8", 18, 8)):
+        model = onnx.load(
+            export(run, {"trainer.limit_val_batches": 0}, output="m.onnx", opset=opset, precision=precision)
+        )
+        onnx.checker.check_model(model, full_check=True)
+        assert model.ir_version == version
+        assert not {"Expand", "Shape", "Gather"} & {node.op_type for node in model.graph.node}
+        first, _, last = onnxruntime.InferenceSession("m.onnx").run(None, {"images": np.ones((2, 3, 32, 32), "f4")})
+        assert first.shape == (2, 3)
+        np.testing.assert_array_equal(first, last)
+
+
+def test_fp16_leaves_onnxruntimes_own_choice_of_operators_in_fp32():
+    given, axis = onnx.helper.make_tensor_value_info, onnx.numpy_helper.from_array(np.array(0), "axis")
+    node = onnx.helper.make_node("CumSum", ["x", "axis"], ["y"])
+    graph = onnx.helper.make_graph([node], "sum", [given("x", 1, [4000])], [given("y", 1, [4000])], [axis])
+    model = graphs.to_fp16(
+        onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)], ir_version=8)
+    )
+    kinds = {value.name: value.type.tensor_type.elem_type for value in (*model.graph.value_info, *model.graph.input)}
+    assert [kinds[node.input[0]] for node in model.graph.node if node.op_type == "CumSum"] == [onnx.TensorProto.FLOAT]

@@ -61,7 +61,10 @@ def test_a_result_is_brought_to_the_crops_shape(transform, colours):
     ("keys", "words"),
     [
         ({"transform": ImageOps.invert, "on_device": True, "augment": {"shift": 1}}, "transform runs on one image"),
-        ({"transform": transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.2)])}, "not normalised"),
+        (
+            {"transform": transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.2)])},
+            "leave normalising",
+        ),
         ({"transform": lambda image: None}, "must return an image"),
         ({"transform": lambda image: 1 / 0}, "transform failed on an image of 224×224: division"),
         (

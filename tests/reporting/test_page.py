@@ -135,8 +135,10 @@ def test_a_failure_in_drawing_never_costs_a_run(broken, colours, monkeypatch, ca
 def test_mistakes_come_once_for_each_group_and_scores_beside_guessing(tmp_path):
     write_classes(tmp_path / "data" / "train", {"a": 6, "b": 6})
     write_classes(tmp_path / "data" / "val", {"a": 9, "b": 3}, size=(70, 90))
-    keys = {"data__group_by": "folder", "optimizer__lr": 0, "trainer__max_epochs": 1}
-    run = train_tiny(tmp_path / "data", report=True, **keys)
+    rows = ([path, path.parts[-2], path.parts[-3], path.parent] for path in sorted(tmp_path.glob("data/*/*/*")))
+    write_csv(tmp_path / "labels.csv", ["path", "label", "split", "part"], rows)
+    keys = {"data__group_by": "part", "optimizer__lr": 0, "trainer__max_epochs": 1}
+    run = train_tiny(tmp_path / "labels.csv", report=True, **keys)
     text = Page(run.dir / "report.html").text
     wrong = round(12 * (1 - run.metrics["val/top1"]))
     assert (text.count("more of its group"), f"and {wrong - 1} more of its group" in text) == (1, True)

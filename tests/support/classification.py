@@ -59,6 +59,8 @@ def small(config, folder):
     if config and config.model.name == "facebook/dinov2-small":
         write_model(folder.parent / "model")
         overrides["model.name"] = str(folder.parent / "model")
+    if config and config.recipe == "distill":
+        overrides["model.name"] = "timm/mobilenetv4_conv_small_035"
     if getattr(config, "teacher", None):
         torch.save(plain_network(2).state_dict(), folder / "teacher.pt")
         overrides["teacher"] = {"_target_": f"{__name__}.plain_network", "init_from": folder / "teacher.pt"}

@@ -15,6 +15,8 @@ from lightning_recipes.schema.usage import PREDICTORS, SCORERS, Needs, TrainingO
 
 DIRECTIONS: dict[str, Literal["min", "max"]] = {"top1": "max", "top5": "max", "balanced_accuracy": "max", "loss": "min"}
 TAG_DIRECTIONS: dict[str, Literal["min", "max"]] = {"map": "max", "f1": "max", "loss": "min"}
+ONE_TEACHER = "A teacher needs exactly one of teacher.name, teacher._target_ and teacher.checkpoint."
+NO_TEACHER = "data.unlabelled_root needs a teacher to label its images. Use recipe=distill teacher.checkpoint=RUN."
 
 Share = Annotated[float, Field(gt=0, le=1)]
 _RANDAUGMENT = Needs("without augment.policy=randaugment", lambda keys: "randaugment" in str(keys.policy))
@@ -45,6 +47,8 @@ class ClassificationDataConfig(TagKeys, DataConfig):
     """Each channel's standard deviation. By default the weights' own, or ImageNet's."""
     pixel_range: UsedByAll[LowAndHigh | None] = None
     """The stored values that mean black and white, such as `[0, 1023]`. By default those of each file's type."""
+    unlabelled_root: Annotated[PathText | None, UsedBy("check")] = None
+    """Further training images, in folders or shards, that only the teacher labels."""
     num_classes: PositiveInt | None = None
     """Outputs of the network, where that should be more than the data has classes."""
     balance: TrainingOnly[Fraction] = 0.0
@@ -57,6 +61,11 @@ class ClassificationDataConfig(TagKeys, DataConfig):
     """Each set lies on the device as one tensor, and is augmented by the batch. It needs `augment.shift`."""
     raw_order: RawOrder = "auto"
     """The channels of raw pixels in a Caffe2 database. `auto` is `bgr` for those of make_image_db, else `rgb`."""
+
+    @classmethod
+    def keys_kept_on_override(cls, base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+        """Asking for the whole image drops the recipe's crop."""
+        return base | {"crop_ratio": None} if layer.get("resize") in ("squash", "pad") else base
 
     @model_validator(mode="after")
     def _has_one_loader(self) -> "ClassificationDataConfig":
@@ -162,6 +171,8 @@ class DistillationConfig(Section):
     """T in h·CE + (1 - h)·T²·KL(teacher ‖ student)."""
     hard_weight: Fraction = 0.5
     """h in that loss."""
+    cache: bool = False
+    """The teacher sees each training image once, as it would score it, and not every augmented crop."""
 
 
 class TeacherConfig(ModelConfig, DistillationConfig):
@@ -180,8 +191,9 @@ class TeacherConfig(ModelConfig, DistillationConfig):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> "TeacherConfig":
-        if sum(map(bool, (self.name, self.target, self.checkpoint))) != 1:
-            raise ValueError("A teacher needs exactly one of teacher.name, teacher._target_ and teacher.checkpoint.")
+        """A recipe may leave the source open. Training refuses that."""
+        if sum(map(bool, (self.name, self.target, self.checkpoint))) > 1:
+            raise ValueError(ONE_TEACHER)
         if self.checkpoint and (self.init_from or self.args):
             raise ValueError("teacher.checkpoint brings its own network. Drop teacher.init_from and teacher.args.")
         return self
@@ -193,6 +205,7 @@ class ClassificationConfig(RecipeConfig):
         "teacher.init_from",
         "augment.batched",
         "data.on_device",
+        "data.unlabelled_root",
         "confidence.references",
     )
     training_keys: ClassVar = ("teacher",)

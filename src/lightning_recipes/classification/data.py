@@ -21,6 +21,7 @@ from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.classification.layouts.demo import write_digits
 from lightning_recipes.classification.layouts.walker import ClassificationSplits
 from lightning_recipes.classification.samples import ClassSamples, class_positions
+from lightning_recipes.classification.unlabelled import read_unlabelled
 from lightning_recipes.core.data import SplitDataModule, TaskDataModule
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.data.formats.datasets import Datasets, take_datasets
@@ -105,7 +106,11 @@ class ClassificationDataModule(SplitDataModule):
         self.stated_classes = list(dict.fromkeys(name for found in sets.values() for name in found.stated))
         """The data's own list of classes, in its order and with those that no image has. Folders give none."""
         self.facts = ClassificationFacts(classes=list(classes), multi_label=config.multi_label)
-        self.add_sets(source, {name: source.readable(name, found) for name, found in sets.items()})
+        sets = {name: source.readable(name, found) for name, found in sets.items()}
+        self._unlabelled = None
+        if config.unlabelled_root and "train" in sets:
+            self._unlabelled = read_unlabelled(config, sets["train"].images, source.held_out(sets))
+        self.add_sets(source, sets)
 
     def _reopened(self, **keys: Any) -> "ClassificationDataModule":
         return ClassificationDataModule(spec=self.spec, classes=self.classes, **self._keys, **keys)
@@ -133,7 +138,10 @@ class ClassificationDataModule(SplitDataModule):
     def samples(self, name: str, found: SampleTable) -> ClassSamples:
         augment = self.augment if name == "train" else None
         in_memory = self.config.in_memory and not self.config.on_device
-        return ClassSamples(name, found, self.classes, self.spec, augment, in_memory, self._transforms)
+        samples = ClassSamples(name, found, self.classes, self.spec, augment, in_memory, self._transforms)
+        if name == "train" and self._unlabelled:
+            samples.add_unlabelled(self._unlabelled)
+        return samples
 
     def targets(self, train: SampleTable) -> Any:
         assert self.train_set is not None
@@ -179,12 +187,13 @@ class ClassificationDataModule(SplitDataModule):
     def _balanced(self, order: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         if not (self.config.balance and self.train_set):
             return order
-        labels = self.train_set.strata
+        labels, is_labelled = self.train_set.strata, order < self.train_set.labelled
+        order, unlabelled = order[is_labelled], order[~is_labelled]
         order = order[labels[order].argsort(kind="stable")]
         # Evenly spaced picks, so that each class gets its share exactly and no image is repeated before it must be.
         ends = np.cumsum(np.bincount(labels)[labels[order]] ** -self.config.balance)
         picks = (np.arange(len(order)) + generator.random()) * ends[-1] / len(order)
-        return generator.permutation(order[np.searchsorted(ends[:-1], picks)])
+        return generator.permutation(np.append(order[np.searchsorted(ends[:-1], picks)], unlabelled))
 
     def discarded_share(self) -> float:
         """Returns how much of a training image scoring cuts off, on average over a few."""
@@ -197,7 +206,8 @@ class ClassificationDataModule(SplitDataModule):
 
     def summary(self) -> str:
         noun = "tags" if self.config.multi_label else "classes"
-        return f"{TaskDataModule.summary(self)}, {len(self.classes):,} {noun}{self.origin}"
+        pile = f" ({len(self._unlabelled):,} of those for training have no label)" if self._unlabelled else ""
+        return f"{TaskDataModule.summary(self)}{pile}, {len(self.classes):,} {noun}{self.origin}"
 
 
 def _check_augment(config: ClassificationDataConfig, augment: AugmentConfig, transforms: Transforms) -> None:
@@ -227,6 +237,9 @@ def take_inventory(config: ClassificationDataConfig, validates: bool, test_as_va
             for found in sets.values():
                 with findings.listing():
                     class_positions(found, classes)
+    if "train" in sets and config.unlabelled_root:
+        with findings.listing():
+            read_unlabelled(config, sets["train"].images, source.held_out(sets))
     return Inventory.of(sets, findings, source.labels_summary)
 
 

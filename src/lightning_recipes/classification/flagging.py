@@ -77,12 +77,16 @@ def flagging_details(
             continue
         chosen = torch.tensor([FlagLimit.first(limits, each).limit for each in _SHOWN_RECALLS], dtype=torch.float64)
         found = zip(_SHOWN_RECALLS, *(column.tolist() for column in screening.outcomes(chosen)), strict=True)
+        marks = ["*" if each > limits[-1].recall else " " for each in _SHOWN_RECALLS]
         name = classes[position] if classes else str(position)
         details[name] = [
             {"min_recall": asked, "recall": recall, "recall_interval": [low, high], "false_alarms": false_alarms}
             for asked, recall, low, high, false_alarms in found
         ]
-        rows.append([name, *(f"{1 - row['recall']:.1%} / {row['false_alarms']:.1%}" for row in details[name])])
-    table = text_table(rows[: 1 + SHOWN_CLASSES], ["left", *["right"] * len(_SHOWN_RECALLS)])
+        cells = (f"{1 - row['recall']:.1%} / {row['false_alarms']:.1%}" for row in details[name])
+        rows.append([name, *map(str.__add__, marks, cells)])
+    table = text_table(rows := rows[: 1 + SHOWN_CLASSES], ["left", *["right"] * len(_SHOWN_RECALLS)])
+    if any(cell.startswith("*") for row in rows for cell in row[1:]):
+        table += "\n* The images or groups are too few to promise this recall."
     source = "the run's validation set" if fitted else "this very set"
     return details, [f"Misses / false alarms, with limits from {source}:\n{indent(table, '  ')}"] * bool(details)

@@ -16,7 +16,7 @@ from PIL import Image, ImageDraw, ImageEnhance
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.data.images import for_scoring
 from lightning_recipes.networks.features import all_logits
@@ -39,7 +39,10 @@ def heatmap(
     """Returns a float32 map of the image's own height and width. Its peak is 1, and what was cropped off is 0."""
     pixels = for_scoring(image, spec)[None].to(normalize.scale.device)
     with evaluating(network), torch.inference_mode(False), torch.enable_grad(), full_precision(pixels.device):
-        heat = _evidence_map(network, normalize(pixels.clone()).requires_grad_(), output, is_tag).cpu()
+        try:
+            heat = _evidence_map(network, normalize(pixels.clone()).requires_grad_(), output, is_tag).cpu()
+        except RuntimeError as error:
+            raise NoHeatmap(f"heatmaps needs gradients through the whole network: {first_line(error)}") from error
     (left, top, right, bottom), (x, y, x_end, y_end) = visible_part(*image.size, spec)
     whole = np.zeros((image.height, image.width), np.float32)
     seen = whole[math.floor(top) : math.ceil(bottom), math.floor(left) : math.ceil(right)]
@@ -53,55 +56,62 @@ def _evidence_map(network: nn.Module, inputs: Tensor, output: int, is_tag: bool)
     size = inputs.shape[2], inputs.shape[3]
     holders = (part for part in network.modules() if isinstance(part, nn.Sequential | nn.ModuleList))
     blocks = {block for holder in holders for block in holder if any(True for _ in block.children())}
-    logits, grids = _watched(network, inputs, blocks)
-    if len(grids) < 2:  # The network is a plain run of layers.
-        logits, grids = _watched(network, inputs, set(network.modules()))
-    if not (grids and logits.requires_grad):
+    logits, watched = _watch(network, inputs, blocks)
+    if len(watched) < 2:  # The network is a plain run of layers.
+        logits, watched = _watch(network, inputs, set(network.modules()))
+    if not (watched and logits.requires_grad):
         raise NoHeatmap("heatmaps needs a layer that gives a feature map or a row of patches, with a gradient.")
     # What raises every class alike changes no probability.
     evidence = logits[0, output] - (0 if is_tag else logits.mean())
     total = inputs.new_zeros(1, 1, *size)
-    gradients = torch.autograd.grad(evidence, grids, materialize_grads=True)
-    for depth, (values, gradient) in enumerate(zip(grids, gradients, strict=True), 1):
-        maps = _as_grid(values.detach(), size)
-        heat = ((maps - maps.mean((2, 3), keepdim=True)) * _as_grid(gradient, size)).sum(1, keepdim=True).relu()
+    gradients = torch.autograd.grad(evidence, [values for _, values in watched], materialize_grads=True)
+    for depth, ((layer, values), gradient) in enumerate(zip(watched, gradients, strict=True), 1):
+        maps, slopes = (_as_grid(each, size, layer) for each in (values.detach(), gradient))
+        heat = ((maps - maps.mean((2, 3), keepdim=True)) * slopes).sum(1, keepdim=True).relu()
         total += depth * functional.interpolate(heat / heat.max().clamp(min=1e-20), size, mode="bilinear")
     return total
 
 
-def _watched(network: nn.Module, inputs: Tensor, layers: set[nn.Module]) -> tuple[Tensor, list[Tensor]]:
-    """Returns the logits, and those of the layers' outputs that are laid out as the image is."""
-    grids: list[Tensor] = []
+def _watch(network: nn.Module, inputs: Tensor, layers: set[nn.Module]) -> tuple[Tensor, list[tuple[nn.Module, Tensor]]]:
+    """Returns the logits, and those of the layers whose outputs are laid out as the image is, with these."""
+    watched: list[tuple[nn.Module, Tensor]] = []
 
-    def keep(_: nn.Module, __: Any, output: Any) -> Any:
+    def keep(layer: nn.Module, _: Any, output: Any) -> Any:
         values = output[0] if type(output) is tuple and output else output
-        if not (isinstance(values, Tensor) and values.requires_grad and _as_grid(values, inputs.shape[2:]) is not None):
+        if not (isinstance(values, Tensor) and values.requires_grad):
             return None
-        grids.append(values)
-        # The next layer gets a copy, since it may work in place.
+        if _as_grid(values, inputs.shape[2:], layer) is not None:
+            watched.append((layer, values))
+        # Whatever comes next gets a copy, since it may work in place.
         return values.clone() if values is output else (values.clone(), *output[1:])
 
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(keep))
-        return all_logits(network(inputs))[0], grids
+        return all_logits(network(inputs.clone()))[0], watched
 
 
-def _as_grid(values: Tensor, size: tuple[int, ...]) -> Any:
-    """Returns one image's feature maps or tokens as 1×C×H×W, or None if they are neither."""
+def _as_grid(values: Tensor, size: tuple[int, ...], layer: nn.Module) -> Any:
+    """Returns a layer's feature maps or tokens for one image as 1×C×H×W, or None if they are neither."""
     height, width = size
     if values.shape[:1] != (1,):
         return None
     if values.ndim == 4:
-        for maps in (values, values.permute(0, 3, 1, 2)):
+        kinds = {kind for part in layer.modules() for kind in (nn.Linear, nn.Conv2d) if isinstance(part, kind)}
+        # Where both would fit, a block of linear layers alone has its channels last, as Swin's do.
+        for maps in (values, values.permute(0, 3, 1, 2))[:: -1 if kinds == {nn.Linear} else 1]:
             rows, columns = maps.shape[2:]
             if rows * columns > 1 and rows <= height + 2 and abs(rows * width - columns * height) <= 2 * max(size):
                 return maps
     if values.ndim == 3:
-        strides = range(1, min(size))
-        shapes = {(cut(height / step), cut(width / step)) for step in strides for cut in (math.floor, math.ceil)}
-        fitting = [shape for shape in shapes if 0 <= values.shape[1] - math.prod(shape) <= _MOST_EXTRA_TOKENS]
-        if fitting and (patches := math.prod(shape := max(fitting, key=math.prod))) > 1:
+        # A patch size that divides the image is the likeliest, and then the one that leaves the fewest extra tokens.
+        fitting = [
+            (height % step == width % step == 0, math.prod(shape), shape)
+            for step in range(1, min(size))
+            for shape in ((cut(height / step), cut(width / step)) for cut in (math.floor, math.ceil))
+            if 0 <= values.shape[1] - math.prod(shape) <= _MOST_EXTRA_TOKENS and math.prod(shape) > 1
+        ]
+        for _, patches, shape in sorted(fitting)[-1:]:
             return values[:, -patches:].transpose(1, 2).unflatten(2, shape)
     return None
 

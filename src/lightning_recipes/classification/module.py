@@ -1,7 +1,8 @@
 """The classification LightningModule."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from lightning_recipes.classification.calibration import calibration_details, fi
 from lightning_recipes.classification.confidence import Calibration
 from lightning_recipes.classification.config import (
     DIRECTIONS,
+    NO_TEACHER,
     AugmentConfig,
     EmaConfig,
     HeadConfig,
@@ -29,9 +31,12 @@ from lightning_recipes.classification.config import (
     ScoringConfig,
     monitor_for_tags,
 )
+from lightning_recipes.classification.distillation import TeacherPass
+from lightning_recipes.classification.facts import NetworkSummary
 from lightning_recipes.classification.flagging import flagging_details, screenings
 from lightning_recipes.classification.networks import Airbench, build_classifier
 from lightning_recipes.classification.probe import ProbeStart, WhiteningStart
+from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.classification.teacher import Teacher
 from lightning_recipes.classification.views import average_views, check_shift, logits_over_views
 from lightning_recipes.core.data import TaskDataModule
@@ -78,6 +83,10 @@ class ClassificationModule(TaskModule):
 
     Checkpoints hold it, and a training step clears it.
     """
+    teacher_logits: Tensor | None = None
+    """The teacher's logits for each training image, where it has `cache` set."""
+    teacher_summary: NetworkSummary | None = None
+    """What the report shows of a finished run's teacher."""
     trained_rows = 0
     """The number of classes, from the first, that a run's start knows already. `head.probe` fits only the others."""
 
@@ -156,15 +165,21 @@ class ClassificationModule(TaskModule):
         # Our `forward` is the network without its auxiliary outputs, which training needs.
         model = self if is_overridden("forward", self, ClassificationModule) else self.network
         logits, *auxiliary = all_logits(model(images))
-        values = {"loss": self._criterion(logits, labels, share)}
-        if self.teacher:
+        labelled = _labelled_count(internals.trainer_of(self))
+        has_label = None if labelled is None else batch["index"] < labelled
+        values = {"loss": self._criterion(logits, labels, share, has_label)}
+        if self.teacher and self.teacher_logits is not None:
+            soft_loss = partial(self.teacher.soft_loss, logits, multi_label=self.multi_label)
+            values = self.teacher.blended(values["loss"], _mixed(soft_loss, share, self.teacher_logits[batch["index"]]))
+        elif self.teacher:
             # Mixing and normalising commute, so this gives the mixed pixels.
             pixels = (images - self.normalize.shift) / self.normalize.scale
             losses = self.teacher.tag_losses if self.multi_label else self.teacher.losses
             values = losses(values["loss"], logits, pixels)
         for output in auxiliary:
-            values["loss"] = values["loss"] + self.loss_config.aux_weight * self._criterion(output, labels, share)
-        if self.multi_label:
+            loss = self._criterion(output, labels, share, has_label)
+            values["loss"] = values["loss"] + self.loss_config.aux_weight * loss
+        if self.multi_label or has_label is not None:
             return values
         hits = metrics.top5(logits.detach()) == (labels if share >= 0.5 else labels.roll(1))[:, None]
         return values | {"top1": hits[:, 0].float().mean(), "top5": hits.any(1).float().mean()}
@@ -175,19 +190,41 @@ class ClassificationModule(TaskModule):
             return True
         return self.global_step < self.total_steps - round(off * self.duration_unit)
 
-    def _criterion(self, logits: Tensor, labels: Tensor, share: float) -> Tensor:
-        def against(targets: Tensor) -> Tensor:
-            if self.own_loss:
-                return self.own_loss(logits.float(), targets.float() if self.multi_label else targets)
-            if self.multi_label:
-                return metrics.binary_cross_entropy(logits, targets, self.loss_config.label_smoothing)
-            return functional.cross_entropy(logits.float(), targets, label_smoothing=self.loss_config.label_smoothing)
+    def _criterion(self, logits: Tensor, labels: Tensor, share: float, has_label: Tensor | None = None) -> Tensor:
+        """Returns the loss against the labels. It is a mean over all images, of which the unlabelled ones add 0."""
+        smoothing, logits = self.loss_config.label_smoothing, logits.float()
 
-        return against(labels) if share == 1 else share * against(labels) + (1 - share) * against(labels.roll(1, 0))
+        def against(targets: Tensor, rows: Any = slice(None), reduction: str = "mean") -> Tensor:
+            if self.own_loss:
+                return self.own_loss(logits[rows], targets[rows].float() if self.multi_label else targets[rows])
+            if self.multi_label:
+                return metrics.binary_cross_entropy(logits, targets, smoothing, reduction)
+            return functional.cross_entropy(logits, targets, label_smoothing=smoothing, reduction=reduction)
+
+        def against_some(targets: Tensor, known: Tensor) -> Tensor:
+            if self.own_loss:  # It gives only its mean, so it is shown only these rows, and the host waits for them.
+                return against(targets, known) * known.float().mean() if known.any() else 0 * logits.sum()
+            return (against(targets, reduction="none").view(len(known), -1) * known[:, None]).mean()
+
+        return _mixed(against, share, labels) if has_label is None else _mixed(against_some, share, labels, has_label)
 
     def configure_callbacks(self) -> list[pl.Callback]:
-        from_data = [WhiteningStart()] if isinstance(self.network, Airbench) else []
-        return [*from_data, *([ProbeStart()] if self.head_config.probe else [])]
+        starts = {
+            TeacherPass: self.teacher and self.teacher.config.cache,
+            WhiteningStart: isinstance(self.network, Airbench),
+            ProbeStart: self.head_config.probe,
+        }
+        return [kind() for kind, is_needed in starts.items() if is_needed]
+
+    def probe_labels(self, batch: Any) -> Tensor:
+        """Returns a training batch's labels, with the teacher's guesses for the images that have none."""
+        labels, labelled = batch["label"], _labelled_count(self.trainer)
+        if labelled is None or not self.teacher:
+            return labels
+        cached = self.teacher_logits
+        logits = self.teacher.logits(batch["image"] / 255) if cached is None else cached[batch["index"]]
+        guesses = (logits > 0 if self.multi_label else logits.argmax(1)).to(labels)
+        return torch.where((batch["index"] < labelled).view(-1, *[1] * self.multi_label), labels, guesses)
 
     def _frozen_layers(self) -> list[nn.Module]:
         layers = self.network.modules() if self.freeze_batchnorm else ()
@@ -196,6 +233,8 @@ class ClassificationModule(TaskModule):
     def on_train_start(self) -> None:
         super().on_train_start()
         self._check_classes(self.trainer.train_dataloader)
+        if _labelled_count(self.trainer) is not None and not self.teacher:
+            raise RecipeError(NO_TEACHER)
         for layer in self._frozen_layers():
             layer.training = False  # Lightning puts each layer's mode back after a validation.
 
@@ -328,7 +367,7 @@ class ClassificationModule(TaskModule):
         super().on_save_checkpoint(checkpoint)
         if DESCRIPTION_KEY in checkpoint:
             calibration = self.calibration and self.calibration.model_dump(mode="json")
-            checkpoint[DESCRIPTION_KEY]["facts"] |= {"calibration": calibration, "references": None}
+            checkpoint[DESCRIPTION_KEY]["facts"] |= {"calibration": calibration, "references": None, "teacher": None}
         if self.teacher:
             checkpoint["teacher_fingerprint"] = self.teacher.fingerprint
 
@@ -344,6 +383,19 @@ class ClassificationModule(TaskModule):
                 "The teacher's weights are not those that this run started with. Restore them, or name their new "
                 "place with teacher.checkpoint or teacher.init_from."
             )
+
+
+def _mixed(loss: Callable[..., Tensor], share: float, *targets: Tensor) -> Tensor:
+    """Returns the loss of a mixed batch, in which each image is `share` its own and otherwise the one before."""
+    if share == 1:
+        return loss(*targets)
+    return share * loss(*targets) + (1 - share) * loss(*(each.roll(1, 0) for each in targets))
+
+
+def _labelled_count(trainer: pl.Trainer | None) -> int | None:
+    """Returns how many of the training images have labels, or None if all do."""
+    samples = getattr(getattr(trainer, "datamodule", None), "train_set", None)
+    return samples.labelled if isinstance(samples, ClassSamples) and samples.labelled < len(samples) else None
 
 
 def _data_classes(trainer: pl.Trainer, loaders: Any) -> Sequence[str]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.classification.config import TeacherConfig
+from lightning_recipes.classification.config import ONE_TEACHER, TeacherConfig
 from lightning_recipes.networks.architecture import Architecture
 from lightning_recipes.networks.layers import freeze
 from lightning_recipes.networks.zoo import FAMILIES, find_architecture
@@ -136,6 +136,8 @@ def build_classifier(
 
 def teacher_architecture(config: TeacherConfig) -> Architecture:
     """Finds the network of a teacher that is given by `name` or `_target_`."""
+    if not (config.name or config.target):
+        raise RecipeError(f"{ONE_TEACHER} Give one of your runs, as teacher.checkpoint=RUN.")
     published = not (config.target or config.name in (*NETWORKS, *FAMILIES)) and config.pretrained
     architecture = find_architecture(config.model_copy(update={"pretrained": published}), NETWORKS, "teacher")
     if not (published or config.init_from):

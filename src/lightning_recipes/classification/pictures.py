@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,11 +15,14 @@ from torch import Tensor
 
 from lightning_recipes.classification.calibration import Outcomes, calibration_details, from_the_top, outcomes_of
 from lightning_recipes.classification.confidence import Calibration
+from lightning_recipes.classification.distillation import summarize
+from lightning_recipes.classification.facts import NetworkSummary
 from lightning_recipes.classification.flagging import SHOWN_CLASSES, screenings
 from lightning_recipes.classification.heatmaps import NoHeatmap, framed, heatmap
 from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.classification.metrics import weakest_rows
 from lightning_recipes.classification.module import ClassificationModule
+from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.pictures import (
     Chart,
@@ -51,9 +54,27 @@ def pictures(module: ClassificationModule, data: TaskDataModule) -> list[Picture
             found += _misses(module, records)
             found.append(_reliability(outcomes, module.calibration))
             found.append(_coverage(*outcomes.answers(module.calibration or Calibration())))
+        if module.teacher_summary:
+            found.insert(0, _beside_teacher(module, module.teacher_summary, module.summarize(records)))
         found.append(_score_notes(samples.name, details, module.output_count))
     # A fitted head sees the scored views, and none of the loader's crops.
     return found if module.head_config.fit else [*found, _training(module, data)]
+
+
+def _beside_teacher(module: ClassificationModule, teacher: NetworkSummary, scores: dict[str, float]) -> Grid:
+    shown = ["map"] if module.multi_label else ["top1", "balanced_accuracy"]
+    networks = {"Teacher": teacher, "Student": summarize(module.network, module.spec, scores)}
+    rows = [
+        [
+            name,
+            *(f"{each.scores[key]:.4f}" for key in shown),
+            f"{each.size / 1e6:,.1f} MB",
+            f"{each.seconds * 1e3:,.1f} ms",
+        ]
+        for name, each in networks.items()
+    ]
+    note = "On the validation set. The times are PyTorch's on a CPU. An export in int8 is smaller and faster."
+    return Grid(title="Teacher and student", note=note, header=["", *shown, "weights", "time for an image"], rows=rows)
 
 
 def _score_notes(name: str, details: dict[str, Any], classes: int) -> ScoreNotes:
@@ -68,10 +89,10 @@ def _score_notes(name: str, details: dict[str, Any], classes: int) -> ScoreNotes
 
 def _training(module: ClassificationModule, data: TaskDataModule) -> Gallery:
     batch, classes = training_samples(data, _LISTED), list(module.classes or ())
-    tiles = [
-        tile(image, f"{_named(label, classes)}\n{_path(data, data.train_set, int(index))}")
-        for image, label, index in zip(batch["image"], batch["label"], batch["index"], strict=True)
-    ]
+    samples, tiles = cast(ClassSamples, data.train_set), []
+    for image, label, index in zip(batch["image"], batch["label"], batch["index"].tolist(), strict=True):
+        name = _named(label, classes) if index < samples.labelled else "no label"
+        tiles.append(tile(image, f"{name}\n{_path(data, samples, index)}"))
     note = f"As the loader hands them over. Any mixing comes later, on the device. Paths start in {_root(data)}."
     return Gallery(title="Training samples", note=note, rows=[tiles])
 

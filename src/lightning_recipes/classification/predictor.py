@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor, nn
-from torch.nn import functional
 
 from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.console import progress, say, warn
@@ -40,7 +39,7 @@ from lightning_recipes.core.writing import (
 from lightning_recipes.data.images import ImageSource, read_input
 from lightning_recipes.data.listing import FileList
 from lightning_recipes.data.table import joined
-from lightning_recipes.networks.features import logits_and_features
+from lightning_recipes.networks.features import logits_and_features, unit_length
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 
@@ -93,7 +92,7 @@ class Classifier(Predictor):
         logits, features = logits_and_features(self.network, self.normalize(images))
         if self.scoring.has_views or is_overridden("forward", self, Classifier):
             logits = self(images)
-        return logits, functional.normalize(features.float())
+        return logits, unit_length(features.float())
 
     def _embeddings(self, images: Tensor) -> Tensor:
         return self.logits_and_embeddings(images)[1]
@@ -232,6 +231,8 @@ class Classifier(Predictor):
         self.heatmap(self.spec.example()[0], self.classes[0])
         if folder.is_file():
             raise RecipeError(f"heatmaps={folder} should name a folder.")
+        if job.source and folder.resolve().is_relative_to(job.source.resolve()):
+            raise RecipeError(f"heatmaps={folder} is in the folder of the input, where maps would pass for photos.")
         pictures = png_paths(files, folder)
         protect_inputs(files, pictures, folder, "heatmaps")
         maps = [picture.with_suffix(".npy") for picture in pictures]

@@ -101,7 +101,7 @@ def linear_head(module: TaskModule) -> Head | None:
     return head if head and head.gives_logits else None
 
 
-def _first_features(trainer: pl.Trainer, module: TaskModule, data: TaskDataModule) -> dict[str, Tensor]:
+def _first_features(trainer: pl.Trainer, module: Any, data: TaskDataModule) -> dict[str, Tensor]:
     """Returns the features and labels of this rank's first training batches."""
     loader: Any = data.train_dataloader()
     count = min(len(loader), math.ceil(_MOST_IMAGES / data.config.batch_size) * trainer.accumulate_grad_batches)
@@ -109,7 +109,8 @@ def _first_features(trainer: pl.Trainer, module: TaskModule, data: TaskDataModul
     def compute(images: Tensor) -> Tensor:
         return logits_and_features(module.network, images, module)[1]
 
-    batches = map(trainer.strategy.batch_to_device, islice(loader, count))
+    on_device = map(trainer.strategy.batch_to_device, islice(loader, count))
+    batches = (batch | {"label": module.probe_labels(batch)} for batch in on_device)
     with evaluating(module.network), torch.compiler.set_stance("force_eager"):
         return extract_features(compute, batches, count, ["label"], "Fitting the head")
 

@@ -15,10 +15,14 @@ from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.augment import crop_and_flip, crop_size, distort
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.data.images import ImageSource, for_scoring, read_input
+from lightning_recipes.data.listing import ImageList, Joined
 from lightning_recipes.data.sampling import Samples, hashed_draws
 from lightning_recipes.data.table import SampleTable, parted
 from lightning_recipes.data.transforms import Transforms
 from lightning_recipes.schema.spec import InputSpec
+
+UNLABELLED = -100
+"""The label that torch's cross-entropy ignores."""
 
 
 class UnknownClasses(RecipeError):
@@ -42,12 +46,29 @@ class ClassSamples(Samples):
         self.targets = class_positions(found, classes)
         """Each image's class; or with tags, a sparse row of 0 and 1 for each image."""
         self.strata = found.strata() if found.multi_label else self.targets
+        self.labelled = len(self.files)
+        """The number of images, from the first, that have labels."""
         self._decoded: dict[int, Image.Image] | None = {} if in_memory else None
         # A kept image has been scaled to the range already.
         self._source_spec = spec.model_copy(update={"pixel_range": None}) if in_memory else spec
 
     def __len__(self) -> int:
         return len(self.files)
+
+    def add_unlabelled(self, images: ImageList) -> None:
+        """Appends images of the class `UNLABELLED`, or with no tags. They are a stratum of their own."""
+        self.files = Joined([self.files, images])
+        self.strata = np.append(self.strata, np.full(len(images), self.strata.max() + 1))
+        if sparse.issparse(self.targets):
+            self.targets.resize(len(self), len(self.classes))
+        else:
+            self.targets = np.append(self.targets, np.full(len(images), UNLABELLED))
+
+    def seen_as(self, spec: InputSpec) -> "ClassSamples":
+        """Returns the same images as another network scores them."""
+        other = self.without_augment()
+        vars(other).update(spec=spec, _source_spec=spec, _decoded=None)
+        return other
 
     def without_augment(self) -> "ClassSamples":
         """Returns the same images as scoring sees them."""

@@ -10,9 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from lightning_recipes.base.console import say
+from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
-from lightning_recipes.classification.config import DIRECTIONS, TAG_DIRECTIONS, ClassificationConfig, ClassifierOptions
+from lightning_recipes.classification.config import (
+    DIRECTIONS,
+    NO_TEACHER,
+    TAG_DIRECTIONS,
+    ClassificationConfig,
+    ClassifierOptions,
+)
 from lightning_recipes.classification.facts import ClassificationFacts, spec_for
 from lightning_recipes.classification.imagenet import synsets
 from lightning_recipes.classification.networks import NETWORKS, teacher_architecture
@@ -21,12 +27,14 @@ from lightning_recipes.classification.starting_head import StartingHead
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.core.task import Task
 from lightning_recipes.networks.architecture import find_for_recipe
+from lightning_recipes.networks.checkpoints import Description, read_checkpoint
 from lightning_recipes.networks.features import all_logits
 from lightning_recipes.networks.hub import spec_of_file
 from lightning_recipes.networks.layers import layers_of
 from lightning_recipes.networks.probing import choose_memory_format, output_of
 from lightning_recipes.networks.weights import Weights, load_weights, under_network_keys, with_new_rows
 from lightning_recipes.networks.zoo import find_architecture
+from lightning_recipes.schema.data import SPLIT_KEYS, TagKeys
 from lightning_recipes.schema.spec import InputSpec
 
 # What only training needs is imported where it is used, so that `predict` starts without Lightning.
@@ -37,6 +45,11 @@ if TYPE_CHECKING:
     from lightning_recipes.data.table import SampleTable
 
 _MUCH_CROPPED = 0.3
+_TEACHERS_DATA_KEYS = {
+    *TagKeys.model_fields,
+    *SPLIT_KEYS,
+    *("root", "val_root", "test_root", "num_classes", "pixel_range", "raw_order", "resize"),
+}
 
 
 class Classification(Task[ClassificationConfig, ClassificationFacts]):
@@ -48,6 +61,7 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
     _loaded: ClassificationFacts | None = None
     """The facts of `init_from`, if its head was kept."""
     _has_new_head = False
+    _saved_spec: InputSpec | None = None
 
     def __init__(self, config: ClassificationConfig) -> None:
         super().__init__(config)
@@ -58,6 +72,20 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         if (teacher := self.config.teacher) and not teacher.checkpoint:
             found = teacher_architecture(teacher)
             teacher.pretrained, teacher.definition = found.tag or teacher.pretrained, found.definition
+
+    @classmethod
+    def inherited(cls, config: Any) -> dict[str, Any]:
+        """A student takes its teacher's data and split, unless other data is named."""
+        saved = _teacher_description(config)
+        data = saved.config.get("data", {}) if saved else {}
+        if not data or config.data.root not in (None, data.get("root")):
+            return {}
+        return {"data": {key: value for key, value in data.items() if key in _TEACHERS_DATA_KEYS}}
+
+    @cached_property
+    def _teacher_facts(self) -> ClassificationFacts | None:
+        saved = _teacher_description(self.config)
+        return ClassificationFacts.model_validate(saved.facts) if saved else None
 
     @cached_property
     def _head(self) -> StartingHead:
@@ -167,6 +195,7 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
 
     def input_spec(self, saved: InputSpec | None) -> InputSpec:
         named = None if saved else spec_of_file(self.config.init_from, self.architecture)
+        self._saved_spec = saved
         return spec_for(self.config.data, saved or named or self.architecture.spec())
 
     def data(
@@ -176,6 +205,8 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
 
         if saved:
             self._check_kind(saved)
+        if self.for_training and self.config.data.unlabelled_root and not self.config.teacher:
+            raise RecipeError(NO_TEACHER)
         if classes := (None if saved.numbered else saved.classes) if saved else self._initial_classes:
             try:
                 return self._data(spec, splits, saved, classes=classes)
@@ -187,6 +218,8 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
                 return self._data(spec, splits, saved)
         head = StartingHead.of_size("the checkpoint", len(saved.classes)) if saved else self._head
         data = self._data(spec, splits, saved, imagenet_head=head.is_imagenet)
+        if (taught := self._teacher_facts) and set(data.classes) < set(taught.classes):
+            data.use_classes(taught.classes)
         if self._match_by_name(head, data):
             say(f"Head     The outputs of {head.source} match the classes by name.")
         elif head.is_named and not self.for_training:
@@ -200,11 +233,16 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
     ) -> ClassificationDataModule:
         from lightning_recipes.classification.data import ClassificationDataModule
 
+        keys, origin = self.config.data.model_dump(), None
+        if not saved and "train" in splits:
+            # What a teacher was trained on is known in full only up to some size.
+            taught = self._teacher_facts
+            origin = self._origin or (taught if taught and not taught.split.trained.sampled else None)
         return ClassificationDataModule(
-            **self.config.data.model_dump(),
+            **(keys if self.for_training else keys | {"unlabelled_root": None}),
             spec=spec,
             augment=self.config.augment,
-            origin=None if saved or "train" not in splits else self._origin,
+            origin=origin,
             splits=splits,
             saved_split=self.saved_split(splits, saved),
             test_as_val=self.config.checkpointing.best == "last",
@@ -313,6 +351,7 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         if self._loaded and not self._loaded.numbered and len(self._loaded.classes) < len(facts.classes):
             module.trained_rows = len(self._loaded.classes)
         module.calibration = None if training else self.facts_of_weights(facts).calibration
+        module.teacher_summary = facts.teacher
         return module
 
     def module_arguments(self) -> dict[str, Any]:
@@ -342,16 +381,28 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         } | ({} if config.confidence.calibrate else {"calibrate": False})
 
     def lacks_final_facts(self, facts: ClassificationFacts) -> bool:
-        return bool(self.config.confidence.references) and facts.references is None
+        lacks_references = bool(self.config.confidence.references) and facts.references is None
+        return lacks_references or self._lacks_teacher(facts)
+
+    def _lacks_teacher(self, facts: ClassificationFacts) -> bool:
+        return bool(self.config.teacher and self.config.trainer.validates) and facts.teacher is None
 
     def final_facts(
         self, module: ClassificationModule, data: ClassificationDataModule, facts: ClassificationFacts
     ) -> ClassificationFacts:
         from lightning_recipes.classification.calibration import collect_references
+        from lightning_recipes.classification.distillation import summarize_teacher
+        from lightning_recipes.classification.teacher import build_teacher
 
-        may_select = self.config.checkpointing.best == "monitor" and not facts.split.test_as_val
-        references = collect_references(module, data, self.config.confidence.references or 0, may_select)
-        return facts.model_copy(update={"references": references})
+        config, facts = self.config, facts.model_copy()
+        if config.confidence.references and facts.references is None:
+            may_select = config.checkpointing.best == "monitor" and not facts.split.test_as_val
+            facts.references = collect_references(module, data, config.confidence.references, may_select)
+        if config.teacher and self._lacks_teacher(facts):
+            teacher = build_teacher(config.teacher, facts.classes, module.spec, facts.multi_label)
+            facts.teacher = summarize_teacher(teacher, module, data, config.trainer.limit_val_batches)
+            say(f"The teacher's val/{module.main_score} is {facts.teacher.scores[module.main_score]:.4f}.")
+        return facts
 
     def pictures(self, module: ClassificationModule, data: ClassificationDataModule) -> list[Picture]:
         from lightning_recipes.classification.pictures import pictures
@@ -367,8 +418,21 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         fitted = self.facts_of_weights(facts)
         classifier.multi_label, classifier.scoring = facts.multi_label, self.config.scoring
         classifier.calibration = fitted.calibration
+        if (fitted.calibration or fitted.references) and self._saved_spec not in (None, classifier.spec):
+            warn(
+                "The images are prepared otherwise than in the run's validation, so the probabilities and the limits "
+                "of min_precision, min_recall and false_reject may not hold."
+            )
         classifier.references = None if self.config.confidence.references == 0 else fitted.references
         return classifier
+
+
+def _teacher_description(config: ClassificationConfig) -> Description | None:
+    """Describes `teacher.checkpoint`, if that is a classifier of ours."""
+    for path in config.borrowed_checkpoints():
+        if (saved := read_checkpoint(Path(path), verify=False).description).config.get("task") == "classification":
+            return saved
+    return None
 
 
 TASK = Classification

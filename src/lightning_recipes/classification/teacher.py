@@ -30,7 +30,7 @@ class Teacher:
     Args:
         network: A trained classifier with the student's classes, in the same order.
         spec: Its input. Batches of another size are resized for it.
-        **loss: `temperature` and `hard_weight`, as under `teacher` in a recipe.
+        **loss: `temperature`, `hard_weight` and `cache`, as under `teacher` in a recipe.
     """
 
     def __init__(self, network: nn.Module, spec: InputSpec, **loss: float) -> None:
@@ -55,17 +55,21 @@ class Teacher:
 
     def losses(self, hard: Tensor, student: Tensor, pixels: Tensor) -> dict[str, Tensor]:
         """The whole loss and its two parts, from the student's cross-entropy and logits."""
-        return self._blended(hard, student, self.logits(pixels))
+        return self.blended(hard, self.soft_loss(student, self.logits(pixels)))
 
     def tag_losses(self, hard: Tensor, student: Tensor, pixels: Tensor) -> dict[str, Tensor]:
         """Returns what `losses` does, with each tag of each image as a choice between yes and no."""
-        ours, theirs = (functional.pad(logits.reshape(-1, 1), (0, 1)) for logits in (student, self.logits(pixels)))
-        return self._blended(hard, ours, theirs)
+        return self.blended(hard, self.soft_loss(student, self.logits(pixels), multi_label=True))
 
-    def _blended(self, hard: Tensor, student: Tensor, teacher: Tensor) -> dict[str, Tensor]:
-        temperature, weight = self.config.temperature, self.config.hard_weight
-        ours, theirs = ((logits.float() / temperature).log_softmax(1) for logits in (student, teacher))
-        soft = temperature**2 * functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+    def soft_loss(self, student: Tensor, teacher: Tensor, multi_label: bool = False) -> Tensor:
+        """Returns T²·KL(teacher ‖ student), from the logits of both."""
+        temperature = self.config.temperature
+        pair = (functional.pad(each.reshape(-1, 1), (0, 1)) if multi_label else each for each in (student, teacher))
+        ours, theirs = ((logits.float() / temperature).log_softmax(1) for logits in pair)
+        return temperature**2 * functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+
+    def blended(self, hard: Tensor, soft: Tensor) -> dict[str, Tensor]:
+        weight = self.config.hard_weight
         return {"loss": weight * hard + (1 - weight) * soft, "loss_hard": hard, "loss_soft": soft}
 
 
@@ -91,7 +95,7 @@ def build_teacher(
             )
     if list(known) != list(classes):
         network = _Renumbered(network, [known.index(name) for name in classes])
-    return Teacher(network, spec, temperature=config.temperature, hard_weight=config.hard_weight)
+    return Teacher(network, spec, **config.model_dump(include=set(DistillationConfig.model_fields)))
 
 
 class _Renumbered(nn.Module):

@@ -58,7 +58,7 @@ def export(
         else:
             write_safetensors(model, outputs, chosen)
         if is_onnx(target) or chosen.precision == "fp16":
-            compare_scores(model, data, target)
+            compare_scores(model, data, target, chosen)
     return target
 
 

@@ -69,8 +69,8 @@ def _from_files(recipe: str | Path | None, values: dict[str, Any], trust: bool) 
             return checked(schema, composer.resolve(merged | {"task": task}))
 
         config = build({}, {})
-        # A task may inherit keys. Our own do so from `init_from` alone, and importing one takes torch.
-        may_inherit = config.init_from or task not in own_tasks()
+        # A task may inherit keys. Our own do so from other runs alone, and importing one takes torch.
+        may_inherit = config.init_from or config.borrowed_checkpoints() or task not in own_tasks()
         if not (may_inherit and (inherited := find_task(task).inherited(config))):
             return config
         require_trust(inherited, Path(str(config.init_from)), trust)

@@ -57,7 +57,7 @@ class Task(ABC, Generic[C, F]):
 
     @classmethod
     def inherited(cls, config: Any) -> dict[str, Any]:
-        """Returns keys that a new run takes from its `init_from`. The recipe and the overrides are laid over them."""
+        """Returns keys that a new run takes from its `init_from` or its teacher. The recipe and overrides win."""
         return {}
 
     @classmethod

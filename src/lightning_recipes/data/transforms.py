@@ -67,7 +67,9 @@ def _built(part: PartConfig, key: str) -> Transform:
         for first in list(inspect.signature(target).parameters.values())[:1]:
             is_required = first.default is first.empty and first.kind < first.VAR_POSITIONAL
             arguments.setdefault("_partial_", is_required and not arguments.keys() & {first.name, "_args_"})
-    return instantiate(part.target, arguments, key)
+    if not callable(built := instantiate(part.target, arguments, key)):
+        raise RecipeError(f"{key} gave no transform. If {part.target} is one itself, add {key}._partial_=true.")
+    return built
 
 
 def _applied(key: str, step: Any, image: Image.Image, spec: InputSpec) -> Image.Image:
@@ -81,10 +83,13 @@ def _applied(key: str, step: Any, image: Image.Image, spec: InputSpec) -> Image.
         else:
             result = step(image)
     except Exception as error:
-        raise RecipeError(f"{key} failed on an image of {image.height}×{image.width}: {first_line(error)}") from error
+        raise RecipeError(
+            f"{key} failed on an image of {image.height}×{image.width}: {first_line(error)}\n"
+            "If it needs a tensor, put it in a Compose after PILToTensor."
+        ) from error
     try:
         return read_image(result, spec.channels)
     except RecipeError as error:
         raise RecipeError(
-            f"{key} must return an image that is not normalised, since the module does that. {error}"
+            f"{key} must return an image. {error} Clip floats to that range, and leave normalising to the module."
         ) from None

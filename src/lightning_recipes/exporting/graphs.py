@@ -11,12 +11,14 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedOpsetsPass
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
 from torch import Tensor, nn
 
 from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.core.predictor import OnnxForm, Predictor
 from lightning_recipes.int8 import arithmetic, calibration, layers
+from lightning_recipes.int8.qdq import unclip_integers
 from lightning_recipes.networks.onnx_files import INPUT, OnnxNetwork
 from lightning_recipes.schema.spec import InputSpec
 
@@ -49,6 +51,8 @@ def example_images(spec: InputSpec, count: int) -> Tensor:
 def trace(predictor: Predictor, form: OnnxForm, opset: int) -> onnx.ModelProto:
     if sum(tensor.nbytes for tensor in predictor.state_dict().values()) >= _LARGEST_FILE:
         raise RecipeError("The weights take over 2 GiB, which is more than one ONNX file can hold.")
+    # In channels-last, pooling is traced as gathering by strides, which is slow and which OpenCV cannot do.
+    predictor.to(memory_format=torch.contiguous_format).normalize.memory_format = torch.contiguous_format
     try:
         with quiet_exporter():
             program = torch.onnx.export(
@@ -69,17 +73,18 @@ def trace(predictor: Predictor, form: OnnxForm, opset: int) -> onnx.ModelProto:
         raise RecipeError(f"PyTorch cannot write this network in opset={opset}. It can in opset={reached}.")
     if form.finish:
         form.finish(program.model)
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    ClearMetadataAndDocStringPass()(program.model)  # Stack traces, with this machine's paths.
     model = ir.to_proto(program.model)
     return model if reached == opset else _in_older_opset(model, opset)
 
 
 def _in_older_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     for node in model.graph.node:
-        # PyTorch spells out this default, which the converter would leave on operators that lack it.
-        for attribute in [each for each in node.attribute if each.name == "noop_with_empty_axes" and not each.i]:
-            node.attribute.remove(attribute)
+        # PyTorch spells out a default that the converter would leave on operators that lack it. It also allows
+        # for sides of length 0, which no image has.
+        for each in list(node.attribute):
+            if each.name == "allowzero" or (each.name == "noop_with_empty_axes" and not each.i):
+                node.attribute.remove(each)
     try:
         converted = onnx.version_converter.convert_version(model, opset)
         onnx.checker.check_model(converted)
@@ -89,7 +94,28 @@ def _in_older_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     return converted
 
 
-def checked_difference(content: bytes, predictor: Predictor, batches: Sequence[Tensor], tolerance: float) -> float:
+def portable(checked: onnx.ModelProto) -> onnx.ModelProto:
+    """Returns the model in a form that older runtimes take too, and without what none of them needs."""
+    edited = ir.from_proto(checked)
+    unclip_integers(edited)
+    RemoveUnusedOpsetsPass()(edited)
+    model = ir.to_proto(edited)
+    model.ir_version, graph = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True), model.graph
+    graph.ClearField("value_info")
+    for value in (*graph.input, *graph.output, *graph.initializer):
+        value.ClearField("metadata_props")
+    if len(graph.output) > 1:
+        # onnxruntime's users take the first output, and OpenCV's plain `forward()` returns the last.
+        first, again = graph.output[0].name, graph.output.add()
+        again.CopyFrom(graph.output[0])
+        again.name = f"{first}_again"
+        graph.node.append(onnx.helper.make_node("Identity", [first], [again.name]))
+    return model
+
+
+def checked_difference(
+    content: bytes, predictor: Predictor, batches: Sequence[Tensor], tolerance: float, advice: str = ""
+) -> float:
     """Return the norm of onnxruntime's difference from PyTorch, over that of the outputs."""
     network = OnnxNetwork(content)
     with torch.no_grad():
@@ -98,19 +124,20 @@ def checked_difference(content: bytes, predictor: Predictor, batches: Sequence[T
     if not difference <= tolerance:
         raise RecipeError(
             f"The outputs of onnxruntime differ from PyTorch's by {difference:.2g} of their size, where "
-            f"{tolerance:.2g} is allowed. Nothing was written."
+            f"{tolerance:.2g} is allowed. Nothing was written.{advice}"
         )
     return difference
 
 
 def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     """The input and the outputs stay float32, so that a caller's code need not change."""
-    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
     with quiet_exporter():
-        # Squares are summed in these, which can pass float16's largest number.
-        converted = OnnxModel(convert_float_to_float16(model, keep_io_types=True, op_block_list=["ReduceL2"]))
+        # ReduceL2 sums squares, which can pass float16's largest number.
+        in_fp32 = [*DEFAULT_OP_BLOCK_LIST, "ReduceL2"]
+        converted = OnnxModel(convert_float_to_float16(model, keep_io_types=True, op_block_list=in_fp32))
         converted.topological_sort()
     return converted.model
 

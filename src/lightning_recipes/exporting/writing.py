@@ -17,6 +17,7 @@ from lightning_recipes.base.console import format_score, say, text_table, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import utf8_name
+from lightning_recipes.base.system import shell_word
 from lightning_recipes.base.text import to_json
 from lightning_recipes.core.facts import Facts
 from lightning_recipes.core.predictor import OnnxForm
@@ -38,7 +39,7 @@ from lightning_recipes.schema.tasks import own_tasks
 # How far rounding may move the outputs, as a share of their norm. Beyond it something has overflowed or collapsed.
 _TOLERANCES = {"fp16": 0.05, "int8": 0.75}
 _SCORING_KEYS = {"recipe", "seed", "monitor", "data", "degrade", "scoring", "upscale"}
-_NOTABLE_LOSS = 0.02
+_NOTABLE_SHARE, _NOTABLE_DECIBELS = 0.02, 0.1
 _MANY_IMAGES = 5_000
 
 
@@ -104,13 +105,17 @@ def write_onnx(model: Model, data: ModelData, outputs: Outputs, options: ExportO
         predictor.network = graphs.calibrated(predictor, photos)
         form, wanted = with_integers(predictor.onnx_form(), predictor.network), None
     graph = graphs.trace(predictor, form, options.opset)
-    difference = graphs.checked_difference(graph.SerializeToString(), predictor, batches, form.tolerance)
+    # Ranges that were measured on photos suit nothing else.
+    batches = [*map(graphs.as_input, photos[:1])] or batches
+    advice = _int8_training(model) if calibrates else ""
+    graphs.checked_difference(graph.SerializeToString(), predictor, batches, form.tolerance, advice)
     if wanted in _TOLERANCES:
         graph = graphs.to_fp16(graph) if wanted == "fp16" else graphs.to_int8(graph, photos)
-        batches = [graphs.as_input(images) for images in photos[:1]] or batches
-        difference = graphs.checked_difference(graph.SerializeToString(), predictor, batches, _TOLERANCES[wanted])
+    graph, precision = graphs.portable(graph), options.precision or ("int8" if is_stored(model.network) else "fp32")
+    tolerance = _TOLERANCES.get(precision, form.tolerance)
+    difference = graphs.checked_difference(graph.SerializeToString(), predictor, batches, tolerance, advice)
     described: dict[str, object] = {
-        "precision": options.precision or ("int8" if is_stored(model.network) else "fp32"),
+        "precision": precision,
         "run": run_record(model.config, model.facts, form, model.step),
     }
     if (reach := getattr(model.network, "reach", None)) is not None:
@@ -169,19 +174,19 @@ def run_record(config: RecipeConfig, facts: Facts, form: OnnxForm, step: int) ->
     return {"config": keys, "facts": kept, "step": step}
 
 
-def compare_scores(model: Model, data: ModelData, target: Path) -> None:
+def compare_scores(model: Model, data: ModelData, target: Path, options: ExportOptions) -> None:
     """Prints both scores. The file is written already, so data that the command did not name cannot make it fail."""
     try:
         if model.config.task in own_tasks() and data.can_score:
             with quiet_lightning(), translate_errors():
-                _compare(model, data.datamodule, target)
+                _compare(model, data.datamodule, target, options)
     except RecipeError as error:
         if data.is_named:
             raise
         warn(f"The file was not scored: {error}")
 
 
-def _compare(model: Model, data: Any, target: Path) -> None:
+def _compare(model: Model, data: Any, target: Path, options: ExportOptions) -> None:
     from lightning_recipes.engine.trainer import score  # Lightning is slow to import, and there may be no data.
 
     def scores(of: Model, network: nn.Module) -> dict[str, float]:
@@ -200,5 +205,25 @@ def _compare(model: Model, data: Any, target: Path) -> None:
     rows = [[name, format_score(before[name]), format_score(after[name])] for name in names]
     say(indent(text_table([["", "original", target.name], *rows]), "  "))
     main = next((name for name in names if name.rpartition("/")[2] == model.config.monitor.rpartition("/")[2]), None)
-    if main and model.task.direction(main) == "max" and after[main] < (1 - _NOTABLE_LOSS) * before[main]:
-        warn(f"The file's {main} is well below the original's. A higher `precision` loses less.")
+    if main and model.task.direction(main) == "max":
+        allowed = _NOTABLE_DECIBELS if main.rpartition("/")[2].startswith("psnr") else _NOTABLE_SHARE * before[main]
+        if after[main] < before[main] - allowed:
+            advice = _int8_training(model) if options.precision == "int8" else ""
+            warn(f"The file's {main} is well below the original's. A higher `precision` loses less.{advice}")
+
+
+def _int8_training(model: Model) -> str:
+    """Returns a sentence with the command that trains this model in int8, with its teacher, if that can be done."""
+    if not (model.checkpoint and model.config.task == "classification") or model.facts.multi_label:
+        return ""
+    if is_transformer(model.network) or not graphs.suits_our_int8(model.predictor()):
+        return ""
+    teacher = model.checkpoint.description.config.get("teacher") or {}
+    keys = {"recipe": "distill_int8" if teacher else "imagenet_qat", "init_from": model.checkpoint.path}
+    keys |= {
+        f"teacher.{key}": teacher[key] for key in ("checkpoint", "name", "_target_", "init_from") if teacher.get(key)
+    }
+    keys |= {f"teacher.args.{key}": to_json(value) for key, value in teacher.get("args", {}).items()}
+    keys |= {"teacher.pretrained": teacher["pretrained"]} if teacher.get("name") else {}
+    words = " ".join(shell_word(f"{key}={value}") for key, value in keys.items())
+    return f" To lose less in int8, train in it and export that run:\n  lightning-recipes train {words}"

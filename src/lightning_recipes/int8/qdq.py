@@ -33,6 +33,15 @@ def write_integers(model: ir.Model) -> None:
         tidy(model)
 
 
+def unclip_integers(model: ir.Model) -> None:
+    """Lets the rare activations beyond a layer's range keep their levels above 127. OpenCV 4 cannot clip integers."""
+    for node in list(model.graph):
+        source = _source(node).producer() if node.op_type == "Clip" else None
+        if source is not None and source.op_type == "QuantizeLinear":
+            node.outputs[0].replace_all_uses_with(_source(node))
+    RemoveUnusedNodesPass()(model)
+
+
 def _array(value: ir.Value | None) -> np.ndarray | None:
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
@@ -146,7 +155,7 @@ class _Rewrite:
         else:
             self._replace(mark, self._per_channel(integers.clip(-128, 127).astype(np.int8), scale))
         layer.resize_inputs(3)
-        if grid is None:
+        if grid is None or layer.op_type == "Gemm":  # OpenCV 4 adds a Gemm's integer bias to the wrong rows.
             layer.replace_input_with(2, self._constant(bias.astype(np.float32)))
             return None
         step = scale.astype(np.float32) * np.float32(grid.scale)

@@ -11,6 +11,7 @@ from torch import nn
 
 from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.classification.config import DistillationConfig
 from lightning_recipes.classification.facts import ClassificationFacts
 from lightning_recipes.classification.predictor import Classifier
 from lightning_recipes.classification.task import Classification
@@ -49,9 +50,12 @@ class Int8(Classification):
 
     @classmethod
     def inherited(cls, config: Any) -> dict[str, Any]:
-        """Takes the network, crops and loss from a run of ours; also its data, unless other data is named."""
+        """Takes the network, crops and loss from a run of ours; also its data, unless other data is named.
+
+        With a teacher, it also takes that run's way of distilling and its unlabelled images.
+        """
         if not config.init_from:
-            return {}
+            return super().inherited(config)
         path = Path(config.init_from)
         origin = (cls.read_model_file(path) or read_weights(path)).description
         if origin is None or not (_is_classifier(origin) and origin.config["model"]):
@@ -65,6 +69,10 @@ class Int8(Classification):
             taken["data"] = {key: value for key, value in saved["data"].items() if key not in _OWN_DATA_KEYS}
         else:  # It may be the same data in another place, and what was held out must stay so.
             taken["data"] = {key: value for key, value in saved["data"].items() if key in SPLIT_KEYS}
+        if config.teacher is None:
+            taken["data"].pop("unlabelled_root", None)
+        elif saved.get("teacher"):
+            taken["teacher"] = {k: v for k, v in saved["teacher"].items() if k in DistillationConfig.model_fields}
         if saved.get("checkpointing", {}).get("best") == "last":
             # The held-out set is a benchmark, so it picks neither the best weights nor when throttling stops.
             taken |= {"checkpointing": {"best": "last"}, "quant": taken["quant"] | {"target": None}}
@@ -105,7 +113,7 @@ class Int8(Classification):
                 key: value for key, value in self.module_arguments().items() if key not in self.config.module.arguments
             }
             module = ClassificationModule(network, spec=spec, classes=facts.classes, **shared)
-            module.calibration = self.facts_of_weights(facts).calibration
+            module.calibration, module.teacher_summary = self.facts_of_weights(facts).calibration, facts.teacher
             return module
         if self.config.head.fit:
             raise RecipeError("head.fit is not for int8 training. Run finetune_frozen first, and give init_from=RUN.")

@@ -93,6 +93,11 @@ def logits_and_features(network: nn.Module, images: Tensor, forward: Forward | N
     return logits, last.features
 
 
+def unit_length(rows: Tensor) -> Tensor:
+    """Does what `functional.normalize` does, whose export needs an operator that OpenCV 4 gets wrong."""
+    return rows / rows.norm(dim=1, keepdim=True).clamp(min=1e-12)
+
+
 def extract_features(
     compute: Forward, batches: Iterable[Any], count: int, keep: Sequence[str] = (), title: str = "Features"
 ) -> dict[str, Tensor]:

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn import functional
 
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import without_autocast
 from lightning_recipes.base.targets import accepts, construct, import_target
 from lightning_recipes.networks.architecture import Architecture, no_such_weights
+from lightning_recipes.networks.features import unit_length
 from lightning_recipes.networks.probing import choose_memory_format, output_of
 from lightning_recipes.networks.weights import Weights
 from lightning_recipes.networks.zoo import find_architecture
@@ -58,7 +58,7 @@ def _pooled(output: Tensor) -> Tensor:
 def embed(network: nn.Module, pixels: Tensor, flip: bool) -> Tensor:
     """Returns embeddings of length 1, from normalised pixels."""
     features = network(pixels).float()
-    return functional.normalize(features + network(pixels.flip(3)) if flip else features)
+    return unit_length(features + network(pixels.flip(3)) if flip else features)
 
 
 def find_backbone(model: ReidModelConfig) -> Architecture:

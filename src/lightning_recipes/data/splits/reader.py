@@ -15,7 +15,7 @@ from lightning_recipes.data.checks import examine, predicted_labels
 from lightning_recipes.data.findings import Findings, first_few, ignore
 from lightning_recipes.data.formats.finding import names_shards
 from lightning_recipes.data.labels.tables import is_group_title
-from lightning_recipes.data.listing import TABLE_SUFFIXES, Joined, existing_folder
+from lightning_recipes.data.listing import TABLE_SUFFIXES, ImageList, Joined, existing_folder
 from lightning_recipes.data.scanning import HASH_VERSION, SAMPLED, conversion_losses, decode_all, name_hashes
 from lightning_recipes.data.splits.groups import (
     group_hashes,
@@ -160,6 +160,13 @@ class Splits:
             first = next(iter(sets))
             sets[first] = self._with_groups(first, sets[first])
         return self._checked(sets)
+
+    def held_out(self, sets: Mapping[str, SampleTable]) -> list[ImageList]:
+        """Returns the images of every set that may be scored, also of a test set that is not among these `sets`."""
+        found = {name: table for name, table in sets.items() if name != "train"} | self.held
+        with suppress(RecipeError):  # A test set need not be there until it is scored.
+            found |= self._given("test", Findings())
+        return [table.images for table in found.values()]
 
     def _if_there(self, split: str, sets: Mapping[str, SampleTable]) -> dict[str, SampleTable]:
         """Returns a split's sets, unless the data lacks it or it is only another name for the validation set."""
@@ -357,7 +364,7 @@ class Splits:
         held = np.any(list(masks.values()), axis=0)
         # Folds cannot give way, or they would overlap.
         if seen.all() or self.trained_before.sampled or (self.fold and (held & seen).any()):
-            warn("The starting weights were trained on images that are now held out, so the scores are too high.")
+            warn("The starting weights, or a teacher, were trained on images now held out, so the scores are too high.")
             return masks
         labels, free, order = found.strata(), ~seen & ~held, units.argsort(kind="stable")
         for mask in masks.values():

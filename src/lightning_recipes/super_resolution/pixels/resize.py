@@ -72,9 +72,8 @@ def exact_convolution(images: Tensor, weight: Tensor, bias: Tensor | None = None
 def _mirrored(images: Tensor) -> Tensor:
     """Two more pixels on each side. The edge pixel is repeated, which PyTorch's `reflect` does not do."""
     images = functional.pad(images, (1, 1, 1, 1), mode="replicate")
-    for axis in (2, 3):
-        images = torch.cat([images.narrow(axis, 2, 1), images, images.narrow(axis, -3, 1)], axis)
-    return images
+    images = torch.cat([images[:, :, 2:3], images, images[:, :, -3:-2]], 2)
+    return torch.cat([images[..., 2:3], images, images[..., -3:-2]], 3)
 
 
 class Bicubic(nn.Module):
