@@ -69,6 +69,8 @@ def checks(plan: Plan) -> Iterator[tuple[str, Callable[[], str]]]:
     yield "The average", partial(one.demo, plan, "demo_classify", {"ema.decay": 0.9, "monitor": "val/top1_ema"})
     yield "A teacher", partial(one.taught, plan)
     yield "No wait in a step: a cached teacher and unlabelled images", partial(one.distilled, plan)
+    for name, more in variants(("", {}), (", fp16", fp16)):
+        yield f"No wait in a step: perceptual and adversarial losses{name}", partial(one.adversarial, plan, more)
     yield "The sampled head", partial(one.demo, plan, "demo_reid", sampled)
     yield "The head's speed", partial(timings.head, plan)
     yield "RCAN's speed", partial(timings.rcan, plan)

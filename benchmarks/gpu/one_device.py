@@ -8,6 +8,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+import torchvision
 
 from benchmarks.classification import throughput
 from benchmarks.gpu.plan import NanAtStep3, NoWaiting, Plan, SignalAtStep, Skipped, calling, weights
@@ -49,6 +50,13 @@ def distilled(plan: Plan) -> str:
     """Trains on cached logits and a pile of unlabelled photos, with mixing."""
     keys = {"teacher.checkpoint": classifier(plan).dir, "teacher.cache": True, "data.unlabelled_root": plan.few_photos}
     return no_waiting(plan, "demo_classify", keys | {"augment.mixup": 0.2})
+
+
+def adversarial(plan: Plan, more: dict[str, Any]) -> str:
+    """The perceptual network has random weights, since there may be no network to download from."""
+    torch.save(torchvision.models.squeezenet1_1().state_dict(), file := plan.folder / "squeezenet.pt")
+    keys = {"loss.perceptual_weight": 1, "loss.gan_weight": 0.1, "discriminator.width": 8, "ema.decay": 0.9}
+    return no_waiting(plan, "demo_sr", keys | {"perceptual.name": "squeezenet1_1", "perceptual.init_from": file} | more)
 
 
 def compiled(plan: Plan, more: dict[str, Any]) -> str:

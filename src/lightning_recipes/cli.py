@@ -185,7 +185,9 @@ Re-identification writes a gallery of embeddings to the folder `output`. Its inp
   false_accept=X             mark matches as accepted so that this share of strangers get one
   calibration=FILE.json      take that threshold from an output of evaluate, not from the run's validation
 
-An upscaler writes images. Its keys, such as upscale.tile=N, are listed by `lightning-recipes keys recipe=sr_photo`.
+An upscaler writes images.
+  scale=N                    resize each to N times its input
+Its other keys, such as upscale.tile=N, are listed by `lightning-recipes keys recipe=sr_photo`.
 
 {_MODEL}""",
         _function("predict", *_MODEL_KEYS, required=("input", "output")),

@@ -5,6 +5,7 @@ Fake CUDA tensors follow CUDA's own autocast rules but cannot run backward, so t
 
 import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from lightning_recipes.schema.spec import InputSpec
 from support.classification import noisy_network, plain_network
 from support.devices import fake, on_fake_cuda
 from support.hub import write_model
+from support.super_resolution import perceptual_keys
 from support.tasks import CASES, own_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -39,6 +41,7 @@ OPTIONS = [
     ("classification", {"loss": partial(torch.nn.functional.cross_entropy, weight=torch.ones(3))}),
     ("classification", {"scoring": {"flip": True, "shift": 1}}),
     ("super_resolution", {"train_in_fp32": True}),
+    ("super_resolution", {"loss": {"perceptual_weight": 1, "gan_weight": 0.1}, "discriminator": {"width": 2}}),
     ("super_resolution", {"network": "fsrcnn", "loss": {"_target_": "lightning_recipes.super_resolution.LumaMSELoss"}}),
     ("super_resolution", {"network": {"name": "edsr", "args": {"blocks": 1, "width": 4}}}),
     (
@@ -59,11 +62,14 @@ def after_one_step(task, options):
     case, options = BY_NAME[task], dict(options)
     if teacher := options.get("teacher") and Teacher(plain_network(3), InputSpec(size=(12, 12))):
         options["teacher"] = teacher
+    if "discriminator" in options:
+        options["perceptual"] = perceptual_keys(Path.cwd())
     module = case.kind(options.pop("network", case.arguments[0]), case.arguments[1], **options)
     own_trainer(max_steps=1, limit_val_batches=0).fit(module, case.loader())
     module.zero_grad()
     module.step_values = {}
-    return module, [module, *([teacher.network, teacher.normalize] if teacher else [])], next(iter(case.loader()))
+    beside = teacher or getattr(module, "perceptual", None)
+    return module, [module, *([beside.network, beside.normalize] if beside else [])], next(iter(case.loader()))
 
 
 def upkeep(module):

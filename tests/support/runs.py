@@ -15,6 +15,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
+from lightning_recipes import Interrupted, train
 from lightning_recipes.base import ranks
 from lightning_recipes.engine.distributed.hardware import Hardware
 from lightning_recipes.engine.distributed.launch import on_every_rank
@@ -136,3 +137,8 @@ def on_each(*counts):
 def _run_body(file, name, fixtures):
     """Other processes cannot import a test module by the name that pytest gives it."""
     runpy.run_path(file)[name].body(**fixtures)
+
+
+def train_until_stopped(recipe, overrides):
+    with pytest.raises(Interrupted):
+        train(recipe, overrides)

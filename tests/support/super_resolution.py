@@ -6,6 +6,7 @@ from torch import nn
 
 from lightning_recipes import Interrupted, evaluate, train
 from lightning_recipes.super_resolution.pixels.bitmaps import Bitmap, write_bitmap
+from support.classification import plain_network
 from support.runs import CARRY_ON, stop_at
 
 TINY = {
@@ -120,4 +121,12 @@ def small(config, folder):
     """Overrides that shrink a recipe, and an image to predict."""
     image, *_ = write_photos(folder, 4)
     model = {f"model.args.{key}": value for key, value in TINY.get(config.model.name, {}).items()}
+    if config.loss.gan_weight:
+        model = {"model.name": "compact", "perceptual": perceptual_keys(folder.parent), "discriminator.width": 2}
     return {"data.root": folder, "data.batch_size": 2, "data.patch_size": 8, **model}, image
+
+
+def perceptual_keys(folder):
+    """The `perceptual.*` keys of a tiny network, whose weights are written to the folder."""
+    torch.save(plain_network(1000).state_dict(), folder / "perceptual.pt")
+    return {"_target_": "support.classification.plain_network", "init_from": str(folder / "perceptual.pt")}

@@ -20,6 +20,7 @@ from lightning_recipes.base.errors import RecipeError, first_line
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.data.images import for_scoring
 from lightning_recipes.networks.features import all_logits
+from lightning_recipes.networks.layers import blocks_of
 from lightning_recipes.networks.onnx_files import OnnxNetwork
 from lightning_recipes.networks.preprocessing import Normalize
 from lightning_recipes.networks.probing import evaluating
@@ -54,9 +55,7 @@ def _evidence_map(network: nn.Module, inputs: Tensor, output: int, is_tag: bool)
     if isinstance(network, OnnxNetwork):
         raise NoHeatmap("heatmaps needs gradients, which an ONNX file does not give. Use the run that it came from.")
     size = inputs.shape[2], inputs.shape[3]
-    holders = (part for part in network.modules() if isinstance(part, nn.Sequential | nn.ModuleList))
-    blocks = {block for holder in holders for block in holder if any(True for _ in block.children())}
-    logits, watched = _watch(network, inputs, blocks)
+    logits, watched = _watch(network, inputs, blocks_of(network))
     if len(watched) < 2:  # The network is a plain run of layers.
         logits, watched = _watch(network, inputs, set(network.modules()))
     if not (watched and logits.requires_grad):

@@ -85,6 +85,15 @@ def parameter_groups(module: nn.Module, config: OptimizerConfig, ask_network: bo
     return groups
 
 
+def with_own_rate(groups: list[dict[str, Any]], part: nn.Module, scale: float) -> list[dict[str, Any]]:
+    """Moves a part's parameters into groups of their own, ahead of the others, at `scale` times their rate."""
+    others = {parameter: 1 for group in groups for parameter in group["params"]} | dict.fromkeys(part.parameters(), 0)
+    return [
+        group | {"lr_scale": (1.0 if is_other else scale) * group.get("lr_scale", 1.0)}
+        for is_other, group in _divided(groups, others)
+    ]
+
+
 def _divided(groups: list[dict[str, Any]], numbers: Mapping[nn.Parameter, int]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yields each group's parameters by their number, which is 0 where they have none."""
     for group in groups:

@@ -65,7 +65,13 @@ Picture = Gallery | Grid | Chart | ScoreNotes
 
 
 def tile(
-    pixels: Tensor | Image.Image, caption: str = "", right: bool | None = None, *, exact: bool = False, side: int = 192
+    pixels: Tensor | Image.Image,
+    caption: str = "",
+    right: bool | None = None,
+    *,
+    exact: bool = False,
+    side: int = 192,
+    quality: int = 85,
 ) -> Tile:
     """Returns a small copy of an image. `exact` keeps every pixel, where compression would hide the point."""
     image, file = read_image(pixels).copy(), io.BytesIO()
@@ -73,7 +79,7 @@ def tile(
         image.save(file, "PNG")
     else:
         image.thumbnail((side, side))
-        image.save(file, "JPEG", quality=85)
+        image.save(file, "JPEG", quality=quality)
     encoded = base64.b64encode(file.getvalue()).decode()
     return Tile(png_or_jpeg=encoded, caption=caption, verdict=None if right is None else "right" if right else "wrong")
 

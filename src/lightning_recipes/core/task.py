@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
@@ -45,6 +45,8 @@ class Task(ABC, Generic[C, F]):
     """Each metric that can be monitored, and which way is better."""
     for_training = True
     """It is false where a model is opened to be scored or used, so that no part of it may start afresh."""
+    open_start: Callable[[], Predictor | None] | None = None
+    """While `pictures` are drawn, it opens the weights that the run started from."""
 
     def __init__(self, config: C) -> None:
         self.config = config.model_copy(deep=True)

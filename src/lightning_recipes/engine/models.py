@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from lightning_recipes.networks.onnx_files import BUILT_IN_KEYS, ForeignOnnx, is
 from lightning_recipes.networks.weights import Weights, build_for, load_weights
 from lightning_recipes.schema.limits import check_input_size
 from lightning_recipes.schema.recipe import RecipeConfig
+from lightning_recipes.schema.section import fields, section_of
 from lightning_recipes.schema.tasks import config_type_of, find_task, own_tasks
 from lightning_recipes.schema.trust import remember, require_trust
 
@@ -59,6 +61,14 @@ class Model:
 
     def predictor(self) -> Predictor:
         return self.task.predictor(self.network, self.spec, self.facts).eval()
+
+    def start(self) -> Predictor | None:
+        """Opens the weights that a run started from, if they are still there and were a whole model."""
+        saved = self.checkpoint.description.config if self.checkpoint else {}
+        with suppress(RecipeError):
+            keys = {key: saved[key] for key in (*_START, "init_rename") if saved.get(key)}
+            return Model(self.config.model_copy(update=keys)).predictor() if "init_from" in keys else None
+        return None
 
     def build_network(self, facts: Any) -> nn.Module:
         """Builds the network with its weights, and refuses one in which any part is still random."""
@@ -171,10 +181,12 @@ def _stored_config(
             f"{opened.path} was trained with a network that was passed as an object, which a checkpoint cannot "
             "describe. Name it with model.name or model._target_, and any model.args."
         )
-    unused = {*_TRAINING_ONLY, *_START, *config_type_of(saved.get("task")).training_keys}
-    unused |= set() if scoring else {"module", "metrics"}
-    unused |= {"loss"} if (saved.get("loss") or {}).get("_target_") else set()
+    schema = config_type_of(saved.get("task"))
+    unused = {*_TRAINING_ONLY, *_START, *schema.training_keys, *(() if scoring else schema.scoring_keys)}
     stored: dict[str, Any] = {key: value for key, value in saved.items() if key not in unused}
+    if (stored.get("loss") or {}).get("_target_"):  # Only training needs the user's own loss.
+        shared = getattr(section_of(fields(schema).get("loss")), "shared_keys", None) or ()
+        stored["loss"] = {key: value for key, value in stored["loss"].items() if key in shared}
     stored["trainer"] = {"accumulate_grad_batches": saved.get("trainer", {}).get("accumulate_grad_batches", 1)}
     if "transforms" in stored.get("augment", ()) and not augmenting:
         stored["augment"] = {key: value for key, value in stored["augment"].items() if key != "transforms"}

@@ -89,3 +89,9 @@ def is_transformer(network: nn.Module) -> bool:
     layers = list(network.modules())
     attends = any("Attention" in type(layer).__name__ for layer in layers)
     return attends and any(isinstance(layer, nn.LayerNorm | nn.RMSNorm) for layer in layers)
+
+
+def blocks_of(network: nn.Module) -> set[nn.Module]:
+    """Returns the parts that stand in a row of their like and have layers of their own, such as residual blocks."""
+    rows = (part for part in network.modules() if isinstance(part, nn.Sequential | nn.ModuleList))
+    return {block for row in rows for block in row if any(True for _ in block.children())}

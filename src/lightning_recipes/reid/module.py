@@ -15,7 +15,7 @@ from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import without_autocast
 from lightning_recipes.core.module import TaskModule
-from lightning_recipes.core.optimization import Loss, parse_loss
+from lightning_recipes.core.optimization import Loss, parse_loss, with_own_rate
 from lightning_recipes.core.scoring import Columns, Records, compute_on_full_set
 from lightning_recipes.data.sampling import images_and_labels
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY
@@ -157,13 +157,8 @@ class ReidModule(TaskModule):
         return type(self) is ReidModule and type(data) is ReidDataModule
 
     def parameter_groups(self, ask_network: bool = True) -> list[dict[str, Any]]:
-        backbone = set((self.network.backbone if isinstance(self.network, Embedder) else self.network).parameters())
-        return [
-            group | {"params": members, "lr_scale": scale * group.get("lr_scale", 1.0)}
-            for group in super().parameter_groups(ask_network)
-            for in_backbone, scale in ((True, self.optimizer_config.backbone_lr_scale), (False, 1.0))
-            if (members := [parameter for parameter in group["params"] if (parameter in backbone) == in_backbone])
-        ]
+        backbone = self.network.backbone if isinstance(self.network, Embedder) else self.network
+        return with_own_rate(super().parameter_groups(ask_network), backbone, self.optimizer_config.backbone_lr_scale)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)

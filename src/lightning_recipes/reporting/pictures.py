@@ -54,6 +54,7 @@ def draw_pictures(
             module.records, module.weights_variant = records, model.checkpoint.description.weights_variant
         elif "val" in splits:
             score(module, data, model.config, choose_hardware(model.config.trainer), "val")
+        model.task.open_start = model.start
         with torch.no_grad():
             pictures = model.task.pictures(module.cpu().eval(), data)
     with suppress(RecipeError):  # A run that is read-only can still have its page written elsewhere.
@@ -64,4 +65,4 @@ def draw_pictures(
 def _data_paths(run: Path) -> dict[str, Any]:
     """The data may have moved since `best.ckpt` was saved, and config.yaml follows it."""
     data = read_yaml(run / "config.yaml").get("data", {}) if (run / "config.yaml").is_file() else {}
-    return {f"data.{key}": data[key] for key in ("root", "val_root", "test_root") if key in data}
+    return {f"data.{key}": data[key] for key in ("root", "val_root", "test_root", "preview_root") if key in data}

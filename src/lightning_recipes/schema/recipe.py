@@ -123,6 +123,8 @@ class RecipeConfig(Section):
     """The task's own keys that a resumed run may change."""
     training_keys: ClassVar[tuple[str, ...]] = ()
     """The task's own sections that only training reads."""
+    scoring_keys: ClassVar[tuple[str, ...]] = ("module", "metrics")
+    """The sections that only training and scoring read."""
     inherits_over_recipe: ClassVar[bool] = False
     """Whether what the task takes from `init_from` wins over the recipe. Single overrides win either way."""
 

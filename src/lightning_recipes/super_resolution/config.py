@@ -2,16 +2,25 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from lightning_recipes.schema.data import DataConfig, LowAndHigh, TableKeys, Text
 from lightning_recipes.schema.optimizer import EmaConfig, ScheduleConfig
-from lightning_recipes.schema.recipe import RecipeConfig
-from lightning_recipes.schema.section import Fraction, Replaceable, Section
+from lightning_recipes.schema.recipe import ModelConfig, Names, PredictOptions, RecipeConfig
+from lightning_recipes.schema.section import Fraction, PathText, Replaceable, Section
 from lightning_recipes.schema.trainer import TrainerConfig
 from lightning_recipes.schema.usage import PREDICTORS, SCORERS, Needs, TrainingOnly, UsedBy, UsedByAll
 
-DIRECTIONS: dict[str, Literal["min", "max"]] = {"psnr": "max", "ssim": "max"}
+DIRECTIONS: dict[str, Literal["min", "max"]] = {"psnr": "max", "ssim": "max", "perceptual": "min"}
 
 
 def _in_order(bounds: list[float]) -> list[float]:
@@ -46,6 +55,8 @@ class SuperResolutionDataConfig(TableKeys, DataConfig):
     """The stored values that mean black and white, such as `[0, 1023]`. By default those of each file's type."""
     pair_names: Annotated[list[Text], Field(min_length=2, max_length=2)] | Literal[False] | None = None
     """Two words, as in `[NOISY,GT]`. An input's path is its clean image's, with the first for the second."""
+    preview_root: TrainingOnly[PathText | None] = None
+    """A folder of poor photos with no truth. The report shows some of them, enlarged by the run."""
     skip_small: bool = False
     """Leave out images that are too small for a patch or a score, where they would stop the run."""
 
@@ -90,10 +101,42 @@ class DegradeConfig(Section):
 
 
 class LossConfig(Replaceable):
-    shared_keys: ClassVar = ()
+    shared_keys: ClassVar = ("perceptual_weight", "gan_weight")
 
     target: str | None = Field(default=None, alias="_target_")
     """Your own loss of (outputs, targets) in [0, 1], in place of L1. Other keys go to its constructor."""
+    perceptual_weight: Annotated[NonNegativeFloat, UsedBy("evaluate")] = 0.0
+    """The weight of the distance in the features of the network under `perceptual`. It adds the score `perceptual`."""
+    gan_weight: NonNegativeFloat = 0.0
+    """The weight of the adversarial loss, which invents detail. It adds that score too."""
+
+
+class PerceptualConfig(ModelConfig):
+    shared_keys: ClassVar[Any] = ("pretrained",)
+
+    name: str | None = "timm/resnet18.a1_in1k"
+    """Any classifier that `model.name` can name. `vgg19` is compared at Real-ESRGAN's layers."""
+    pretrained: bool | str = True
+    """The tag of its published weights, or `true` for its default."""
+    init_from: PathText | None = None
+    """A file with its weights, in place of published ones."""
+    layers: Names = []
+    """The layers that are compared. By default the last at each resolution, or four blocks of a transformer."""
+    weights: list[NonNegativeFloat] = []
+    """What each of those layers' mean absolute difference is multiplied by. By default it is divided by their size."""
+
+    @model_validator(mode="after")
+    def _weights_have_layers(self) -> "PerceptualConfig":
+        if self.weights and len(self.weights) != len(self.layers):
+            raise ValueError("perceptual.weights needs one number for each of perceptual.layers.")
+        return self
+
+
+class DiscriminatorConfig(Section):
+    width: PositiveInt = 64
+    """The channels of its first layer."""
+    lr_scale: PositiveFloat = 1.0
+    """Its learning rate, as a multiple of the upscaler's."""
 
 
 class ScoringConfig(Section):
@@ -135,6 +178,8 @@ class SuperResolutionConfig(RecipeConfig):
     augment: AugmentConfig = Field(default_factory=AugmentConfig)
     degrade: Annotated[DegradeConfig, UsedBy(*SCORERS)] = Field(default_factory=DegradeConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
+    perceptual: Annotated[PerceptualConfig, UsedBy("evaluate")] = Field(default_factory=PerceptualConfig)
+    discriminator: DiscriminatorConfig = Field(default_factory=DiscriminatorConfig)
     ema: EmaConfig = Field(default_factory=EmaConfig)
     scoring: Annotated[ScoringConfig, _UPSCALES] = Field(default_factory=ScoringConfig)
     upscale: Annotated[UpscaleConfig, _UPSCALES] = Field(default_factory=UpscaleConfig)
@@ -142,6 +187,13 @@ class SuperResolutionConfig(RecipeConfig):
     trainer: SuperResolutionTrainerConfig = Field(default_factory=SuperResolutionTrainerConfig)
 
     inherits_over_recipe: ClassVar[bool] = True
+    resumable_keys: ClassVar = ("data.preview_root", "perceptual.init_from")
+    scoring_keys: ClassVar = (*RecipeConfig.scoring_keys, "loss", "perceptual")
+
+
+class UpscalerOptions(PredictOptions):
+    scale: Annotated[float, Field(gt=0, le=64)] | None = None
+    """Resize each output to this many times its input, such as 2 with a ×4 network."""
 
 
 CONFIG = SuperResolutionConfig

@@ -1,6 +1,6 @@
 """The super-resolution LightningModule."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -16,14 +16,17 @@ from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.core.module import TaskModule
-from lightning_recipes.core.optimization import Loss, parse_loss
+from lightning_recipes.core.optimization import Loss, parse_loss, with_own_rate
 from lightning_recipes.core.scoring import Records, compute_on_full_set
 from lightning_recipes.schema.optimizer import EmaConfig
 from lightning_recipes.schema.recipe import ModelConfig
 from lightning_recipes.schema.section import checked
+from lightning_recipes.super_resolution.adversarial import Discriminator, adversarial_losses
 from lightning_recipes.super_resolution.config import (
     DIRECTIONS,
+    DiscriminatorConfig,
     LossConfig,
+    PerceptualConfig,
     ScoringConfig,
     SuperResolutionScheduleConfig,
     UpscaleConfig,
@@ -31,6 +34,7 @@ from lightning_recipes.super_resolution.config import (
 from lightning_recipes.super_resolution.facts import spec_for
 from lightning_recipes.super_resolution.metrics import PSNR, SSIM, Protocol
 from lightning_recipes.super_resolution.networks import build_network, model_keys, pad_as_needed
+from lightning_recipes.super_resolution.perceptual import PerceptualDistance
 from lightning_recipes.super_resolution.pixels.bitmaps import to_pillow
 from lightning_recipes.super_resolution.pixels.depth import as_floats, rounded
 from lightning_recipes.super_resolution.pixels.resize import Bicubic
@@ -54,6 +58,8 @@ class SuperResolutionModule(TaskModule):
         schedule: The `schedule.*` keys of a recipe.
         train_in_fp32: Opt out of the Trainer's mixed precision, which would round a 16-bit image's pixels.
         loss: Any callable of (outputs, targets) in [0, 1], or the `loss.*` keys of a recipe.
+        perceptual: The `perceptual.*` keys, for `loss.perceptual_weight`.
+        discriminator: The `discriminator.*` keys, for `loss.gan_weight`. The network is `module.discriminator`.
         ema: The `ema.*` keys. The averaged network is then `module.ema.module`.
         monitor: The score by which raw and averaged weights are compared. With None, the averaged ones win.
         **training: Those of `TaskModule`: `optimizer`, `seed`, `score_in_fp32` and `metrics`.
@@ -76,6 +82,8 @@ class SuperResolutionModule(TaskModule):
         schedule: SuperResolutionScheduleConfig | Mapping[str, Any] | None = None,
         train_in_fp32: bool = False,
         loss: LossConfig | Mapping[str, Any] | Loss | None = None,
+        perceptual: PerceptualConfig | Mapping[str, Any] | None = None,
+        discriminator: DiscriminatorConfig | Mapping[str, Any] | None = None,
         ema: EmaConfig | Mapping[str, Any] | None = None,
         monitor: str | None = "val/psnr",
         **training: Any,
@@ -88,7 +96,14 @@ class SuperResolutionModule(TaskModule):
         super().__init__(built, spec, schedule=schedule, **training)
         self.keep_average(ema, monitor)
         self.has_unused_parameters |= getattr(built, "has_unused_parameters", False)
-        self.network_config, self.own_loss = model, parse_loss(LossConfig, loss)[1]
+        self.network_config, (self.loss_config, self.own_loss) = model, parse_loss(LossConfig, loss)
+        self.perceptual_config = checked(PerceptualConfig, perceptual, "perceptual.")
+        self.perceptual: PerceptualDistance | None = None
+        if self.loss_config.perceptual_weight or self.loss_config.gan_weight:
+            self.perceptual = PerceptualDistance(self.perceptual_config)
+        self.discriminator_config = checked(DiscriminatorConfig, discriminator, "discriminator.")
+        if self.loss_config.gan_weight:
+            self.discriminator = Discriminator(channels, self.discriminator_config.width)
         self.scale, self.tail_only_steps, self.train_in_fp32 = scale, schedule.tail_only_steps, train_in_fp32
         if self.tail_only_steps and not isinstance(getattr(built, "tail", None), nn.Module):
             raise RecipeError("schedule.tail_only_steps needs a network with a submodule named `tail`.")
@@ -118,15 +133,27 @@ class SuperResolutionModule(TaskModule):
         frozen = self._frozen()
         with full_precision(self.device, self.train_in_fp32), self._freezing(frozen) if frozen else nullcontext():
             outputs = self(images)
-        if self.own_loss:
-            loss = self.own_loss(outputs.float(), as_floats(targets))
-        else:
-            # In grey levels, as published: the optimizers' epsilons were chosen for gradients of that size.
-            loss = 255 * functional.l1_loss(outputs.float(), as_floats(targets))
+        outputs, targets, weights = outputs.float(), as_floats(targets), self.loss_config
+        # In grey levels, as published: the optimizers' epsilons were chosen for gradients of that size.
+        unit = 1 if self.own_loss else 255
+        loss = pixel_loss = unit * (self.own_loss or functional.l1_loss)(outputs, targets)
+        parts = {}
+        if self.perceptual and weights.perceptual_weight:
+            parts["loss_perceptual"] = self.perceptual(outputs, targets).mean()
+            loss = loss + unit * weights.perceptual_weight * parts["loss_perceptual"]
+        if weights.gan_weight:
+            parts["loss_gan"], parts["loss_discriminator"] = adversarial_losses(self.discriminator, outputs, targets)
+            loss = loss + unit * weights.gan_weight * parts["loss_gan"] + parts["loss_discriminator"]
         if frozen and ranks.world_size() > 1:
             # DDP waits for a gradient of each parameter. Telling it not to would slow every later step too.
             loss = loss + 0 * torch.stack([parameter.sum() for parameter in frozen]).sum()
-        return {"loss": loss}
+        return {"loss": loss} | ({"loss_pixels": pixel_loss, **parts} if parts else {})
+
+    def parameter_groups(self, ask_network: bool = True) -> list[dict[str, Any]]:
+        groups = super().parameter_groups(ask_network)
+        if not self.loss_config.gan_weight:
+            return groups
+        return with_own_rate(groups, self.discriminator, self.discriminator_config.lr_scale)
 
     def on_fit_start(self) -> None:
         say(f"Scores   {self._protocol_line()}")
@@ -179,25 +206,31 @@ class SuperResolutionModule(TaskModule):
         if (average := self.ema) is not None:
             networks["ema"] = lambda tile: average(self.normalize(tile))
         outputs = {name: self.tiling.upscale(network, images, dtype) for name, network in networks.items()}
+        perceptual = {
+            f"perceptual_{name}".rstrip("_"): self.perceptual.score(as_floats(ours), as_floats(targets))
+            for name, ours in outputs.items()
+            if self.perceptual
+        }
         for name, ours in outputs.items() if self.added_metrics.specs else ():
             self.update_metrics(as_floats(ours).contiguous(), as_floats(targets).contiguous(), variant=name)
         plain = Tiling(self.bicubic, self.scale, UpscaleConfig())
         outputs["bicubic"] = plain.upscale(lambda tile: self.bicubic(self.normalize(tile)), images, dtype)
         if isinstance(batch, Mapping) and "set" in batch and (index := int(batch["index"][0])) < _CROPS:
             ours = outputs["ema" if average is not None and self.weights_variant == "ema" else ""]
-            self.crops[f"{batch['set']}/crop_{index}"] = _comparison(outputs["bicubic"][0], ours[0], targets[0])
+            self.crops[f"{batch['set']}/crop_{index}"] = _side_by_side([outputs["bicubic"][0], ours[0], targets[0]])
         rows = []
         for position, target in enumerate(targets):
             truth = self.protocol.planes(target)
             planes = (self.protocol.planes(each[position]) for each in outputs.values())
             rows.append(torch.stack([m.of_planes(each, truth) for each in planes for m in (self.psnr, self.ssim)]))
         names = (f"{metric}_{name}".rstrip("_") for name in outputs for metric in ("psnr", "ssim"))
-        return dict(zip(names, torch.stack(rows).T, strict=True))
+        return dict(zip(names, torch.stack(rows).T, strict=True)) | perceptual
 
     def summarize(self, records: Records) -> dict[str, float]:
         return {
             name: compute_on_full_set(self.mean, records[name])
-            for name in ("psnr", "psnr_bicubic", "ssim", "ssim_bicubic")
+            for name in ("psnr", "psnr_bicubic", "ssim", "ssim_bicubic", "perceptual")
+            if name in records
         }
 
     def explain(self, records: Records) -> dict[str, Any]:
@@ -238,7 +271,10 @@ class SuperResolutionModule(TaskModule):
 
     def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         data = {"scale": self.scale, "channels": self.spec.channels}
-        return {"data": data, "scoring": self.scoring_config, "upscale": self.tiling.config}, {"scale": self.scale}
+        keys = {"data": data, "scoring": self.scoring_config, "upscale": self.tiling.config}
+        if self.perceptual:
+            keys |= {"loss": self.loss_config, "perceptual": self.perceptual_config}
+        return keys, {"scale": self.scale}
 
 
 def _pair(batch: Any) -> tuple[Tensor, Tensor]:
@@ -246,15 +282,18 @@ def _pair(batch: Any) -> tuple[Tensor, Tensor]:
     return images, targets
 
 
-def _comparison(bicubic: Tensor, ours: Tensor, truth: Tensor) -> Tensor:
-    """Returns the same square of each, side by side.
+def worst_squares(images: Sequence[Tensor]) -> list[Tensor]:
+    """Returns the same square of each image, in 8 bits.
 
-    It lies where bicubic does worst, and so stays put through a run.
+    It lies where the first differs most from the last. For bicubic and the truth, it so stays put through a run.
     """
-    images = [rounded(image, torch.uint8).cpu() for image in (bicubic, ours, truth)]
-    side = min(_CROP_SIDE, *truth.shape[1:])
-    errors = (images[0].short() - images[2]).abs_().sum(0, keepdim=True, dtype=torch.float32)
-    errors = functional.avg_pool2d(errors, side, side // 2)
-    top, left = (position * (side // 2) for position in divmod(int(errors.argmax()), errors.shape[2]))
-    squares = [functional.pad(image[:, top : top + side, left : left + side], (2, 2), value=255) for image in images]
-    return torch.cat(squares, 2)
+    images = [rounded(image, torch.uint8).cpu() for image in images]
+    side = min(_CROP_SIDE, *images[0].shape[1:])
+    errors = (images[0].short() - images[-1]).abs_().sum(0, keepdim=True, dtype=torch.float32)
+    errors = functional.avg_pool2d(errors, side, stride := max(1, side // 2))
+    top, left = (position * stride for position in divmod(int(errors.argmax()), errors.shape[2]))
+    return [image[:, top : top + side, left : left + side] for image in images]
+
+
+def _side_by_side(images: Sequence[Tensor]) -> Tensor:
+    return torch.cat([functional.pad(square, (2, 2), value=255) for square in worst_squares(images)], 2)

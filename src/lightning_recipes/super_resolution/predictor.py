@@ -23,9 +23,10 @@ from lightning_recipes.core.writing import WriteJob, png_paths, protect_inputs
 from lightning_recipes.data.decoding import with_image
 from lightning_recipes.data.images import ImageSource
 from lightning_recipes.data.listing import IMAGE_SUFFIXES, FileList
+from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 from lightning_recipes.super_resolution.architectures.residual import RCAN, to_rcan_it
-from lightning_recipes.super_resolution.config import UpscaleConfig
+from lightning_recipes.super_resolution.config import UpscaleConfig, UpscalerOptions
 from lightning_recipes.super_resolution.pixels.bitmaps import (
     SOFTWARE,
     Bitmap,
@@ -36,7 +37,7 @@ from lightning_recipes.super_resolution.pixels.bitmaps import (
     write_bitmap,
 )
 from lightning_recipes.super_resolution.pixels.depth import as_floats, rounded
-from lightning_recipes.super_resolution.pixels.resize import Bicubic
+from lightning_recipes.super_resolution.pixels.resize import Bicubic, resized
 from lightning_recipes.super_resolution.tiling import Tiling
 
 T = TypeVar("T")
@@ -80,14 +81,22 @@ class Upscaler(Predictor):
         weights = super().plain_weights()
         return to_rcan_it(weights) if isinstance(self.network, RCAN) and self.network.upsampler_activation else weights
 
-    def predict(self, images: ImageSource | Iterable[ImageSource]) -> list[Upscaled]:
-        return [self._upscaled(read_bitmap(image, self.spec.pixel_range), path_of(image)) for image in as_list(images)]
+    def predict(self, images: ImageSource | Iterable[ImageSource], *, scale: float | None = None) -> list[Upscaled]:
+        """With `scale`, each output is resized to so many times its input."""
+        scale, pixel_range = checked(UpscalerOptions, {"scale": scale}).scale, self.spec.pixel_range
+        return [self._upscaled(read_bitmap(image, pixel_range), path_of(image), scale) for image in as_list(images)]
 
-    def _upscaled(self, bitmap: Bitmap, path: Path | None, on_tile: Callable[[int], object] | None = None) -> Upscaled:
+    def _upscaled(
+        self, bitmap: Bitmap, path: Path | None, scale: float | None, on_tile: Callable[[int], object] | None = None
+    ) -> Upscaled:
         images = torch.from_numpy(bitmap.pixels).permute(2, 0, 1)[None]
         with torch.no_grad(), full_precision(self.device):
             output = self.tiling.upscale(self._any_channels, images, images.dtype, on_tile)
-        return Upscaled(path, output[0].permute(1, 2, 0).numpy(), bitmap.profile)
+        pixels = output[0].permute(1, 2, 0).numpy()
+        if scale and scale != self.scale:
+            height, width = (max(1, round(side * scale)) for side in bitmap.pixels.shape[:2])
+            pixels = resized(pixels, (height, width))
+        return Upscaled(path, pixels, bitmap.profile)
 
     def _any_channels(self, tile: Tensor) -> Tensor:
         tile = as_floats(tile.to(self.device))
@@ -115,7 +124,7 @@ class Upscaler(Predictor):
                     job.leave_out({path: bitmap})
                     continue
                 check_writable(bitmap.pixels, target)
-                upscaled = self._upscaled(bitmap, path, bar.update)
+                upscaled = self._upscaled(bitmap, path, getattr(options, "scale", None), bar.update)
                 with outputs.writing(target):
                     upscaled.save(target)
         job.require_some(len(files) - len(job.problems))

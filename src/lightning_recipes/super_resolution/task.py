@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from lightning_recipes.base.console import say, warn
-from lightning_recipes.base.errors import RecipeError
+from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.core.task import Task
-from lightning_recipes.networks.checkpoints import Checkpoint, Description, read_checkpoint
+from lightning_recipes.networks.checkpoints import Checkpoint, Description, read_checkpoint, read_torch_file
 from lightning_recipes.networks.onnx_files import is_onnx
 from lightning_recipes.networks.weights import Weights, load_weights, read_weights, renamed
 from lightning_recipes.schema.spec import InputSpec
 from lightning_recipes.super_resolution.architectures.community import PREFIX, is_community, read_community_file
 from lightning_recipes.super_resolution.architectures.onnx_upscalers import read_onnx_upscaler
 from lightning_recipes.super_resolution.architectures.residual import RCAN_IT, from_rcan_it, is_rcan_it
-from lightning_recipes.super_resolution.config import DIRECTIONS, SuperResolutionConfig
+from lightning_recipes.super_resolution.config import DIRECTIONS, SuperResolutionConfig, UpscalerOptions
 from lightning_recipes.super_resolution.facts import SuperResolutionFacts, spec_for
 from lightning_recipes.super_resolution.networks import NETWORKS, build_network, find_network
 from lightning_recipes.super_resolution.predictor import Upscaler
@@ -35,17 +35,26 @@ if TYPE_CHECKING:
     from lightning_recipes.super_resolution.module import SuperResolutionModule
 
 _THEIR_RCAN = f"{PREFIX}RCAN"
+_TRAIN_FIRST = (
+    "An adversarial loss sharpens an upscaler that is trained already. Train recipe=sr_photo first and give that run "
+    "as init_from=RUN, or give one of the community's files as init_from=FILE."
+)
 
 
 class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
     config_type = SuperResolutionConfig
     facts_type = SuperResolutionFacts
+    predict_options_type = UpscalerOptions
     directions = DIRECTIONS
 
     def __init__(self, config: SuperResolutionConfig) -> None:
         super().__init__(config)
+        if config.loss.gan_weight and not (config.init_from or config.model.name or config.model.target):
+            raise RecipeError(_TRAIN_FIRST)
         find_network(config.model)
         self._has_new_upsampler = False
+        self._discriminator: dict[str, Tensor] = {}
+        """The discriminator of the run that `init_from` names."""
 
     @classmethod
     def read_model_file(cls, path: Path) -> Checkpoint | None:
@@ -62,7 +71,10 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
 
     @classmethod
     def inherited(cls, config: Any) -> dict[str, Any]:
-        """One of the community's files brings its network, scale and channels. A run of such a network brings that."""
+        """One of the community's files brings its network, scale and channels. A run of such a network brings that.
+
+        Where the recipe names no network, any run brings all three, and the size of its discriminator.
+        """
         if not config.init_from or config.init_rename or config.model.target:
             return {}
         path = Path(config.init_from)
@@ -70,7 +82,14 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
             if file := read_community_file(path):
                 # Our RCAN loads these too, and can be told the settings that they do not record.
                 return {} if (file.name, config.model.name) == (_THEIR_RCAN, "rcan") else file.keys()
-            model = read_checkpoint(path, verify=False).description.config.get("model") or {}
+            saved = read_checkpoint(path, verify=False).description.config
+            model = saved.get("model") or {}
+            if not config.model.name and saved.get("task") == "super_resolution":
+                taken = {"model": model, "data": {key: saved["data"][key] for key in ("scale", "channels")}}
+                has_discriminator = saved.get("loss", {}).get("gan_weight") and "discriminator" in saved
+                return taken | (
+                    {"discriminator": {"width": saved["discriminator"]["width"]}} if has_discriminator else {}
+                )
             if str(model.get("name")).startswith(PREFIX):
                 return {"model": {"name": model["name"], "args": model.get("args", {})}}
         return {}
@@ -102,6 +121,8 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
             self._check_scale(saved)
         if "train" in splits and config.model.name == "bicubic":
             raise RecipeError("model.name=bicubic has no parameters to train. Use `evaluate` to score it.")
+        if self.for_training and (preview := config.data.preview_root) and not Path(preview).is_dir():
+            raise RecipeError(f"data.preview_root={preview} is not a folder.")
         return SuperResolutionDataModule(
             **config.data.model_dump(),
             augment=config.augment,
@@ -145,6 +166,10 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
         may_lack_one = model.name in ("rcan", "edsr") and bool(_shapes(weights.tensors, "tail.1"))
         self._has_new_upsampler = ours != theirs and (bool(ours and theirs) or may_lack_one)
         load_weights(network, weights, [*self.config.init_exclude, *[upsampler] * self._has_new_upsampler])
+        if self.config.loss.gan_weight and weights.description and weights.path.suffix == ".ckpt":
+            state = read_torch_file(weights.path)["state_dict"]
+            prefix = "discriminator."
+            self._discriminator = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
 
     def _warn_of_other_settings(self, weights: Weights) -> None:
         """Some arguments change what weights mean, but not their shapes."""
@@ -193,19 +218,42 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
             scoring=config.scoring,
             upscale=config.upscale,
             train_in_fp32=in_fp32,
-            loss=config.loss if training else None,
+            **self._loss_arguments(training),
             ema=config.ema if training else None,
             # Where the held-out set is a benchmark, it must not choose between raw and averaged weights either.
             monitor=config.monitor if config.checkpointing.best == "monitor" else None,
             **self.module_arguments(),
         )
         module.has_auto_precision = config.trainer.precision == "auto"
+        if training and config.loss.gan_weight:
+            self._start_discriminator(module.discriminator)
+        if training and module.perceptual:
+            say(f"Loss     compares {format_truncated(list(module.perceptual.layers), 5)} of the perceptual network")
         return module
+
+    def _loss_arguments(self, training: bool) -> dict[str, Any]:
+        """The newer arguments are passed only where they count, since a user's subclass may not take them."""
+        config, loss = self.config, self.config.loss
+        if not (loss.perceptual_weight or loss.gan_weight):
+            return {"loss": loss if training else None}
+        if not training:  # Scoring needs the perceptual network, and no discriminator.
+            return {"loss": {"perceptual_weight": 1.0}, "perceptual": config.perceptual}
+        return {"loss": loss, "perceptual": config.perceptual, "discriminator": config.discriminator}
+
+    def _start_discriminator(self, discriminator: nn.Module) -> None:
+        if not self.config.init_from:
+            warn(_TRAIN_FIRST)
+        elif _shapes_of(self._discriminator) == _shapes_of(discriminator.state_dict()):
+            discriminator.load_state_dict(self._discriminator)
+            say("Note     The discriminator continues from init_from.")
+        elif self._discriminator:
+            say("Note     The discriminator of init_from has another size, so this one starts afresh.")
 
     def pictures(self, module: SuperResolutionModule, data: SuperResolutionDataModule) -> list[Picture]:
         from lightning_recipes.super_resolution.pictures import pictures
 
-        return pictures(module, data)
+        start: Any = self.open_start and self.open_start()
+        return pictures(Upscaler(module.network, module.spec, module.scale, self.config.upscale), start, data)
 
     def predictor(self, network: nn.Module, spec: InputSpec, facts: SuperResolutionFacts) -> Upscaler:
         return Upscaler(network, spec, facts.scale, self.config.upscale)
@@ -214,6 +262,10 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
 def _last_layer(network: nn.Module) -> str:
     """Names the last convolution. In Compact, SPAN and their like, it alone depends on the scale."""
     return [name for name, layer in network.named_modules() if isinstance(layer, nn.Conv2d)][-1]
+
+
+def _shapes_of(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {key: tuple(tensor.shape) for key, tensor in tensors.items()}
 
 
 def _shapes(tensors: Mapping[str, Tensor], layer: str) -> dict[str, tuple[int, ...]]:

@@ -1,0 +1,107 @@
+"""The distance of two pictures in a pretrained network's features (Johnson et al., 2016), as a loss and a score."""
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lightning_recipes.base.errors import RecipeError, format_truncated
+from lightning_recipes.data.listing import spread
+from lightning_recipes.networks.layers import blocks_of
+from lightning_recipes.networks.probing import choose_memory_format
+from lightning_recipes.networks.weights import load_weights, read_weights
+from lightning_recipes.networks.zoo import find_architecture
+from lightning_recipes.super_resolution.config import PerceptualConfig
+
+_REAL_ESRGAN = {"features.2": 0.1, "features.7": 0.1, "features.16": 1.0, "features.25": 1.0, "features.34": 1.0}
+"""Its layers of VGG-19, each before the activation, and their weights."""
+_TRIAL_SIZE, _TOKEN_BLOCKS, _SCORED_SIDE = (67, 71), 4, 512
+
+
+class PerceptualDistance:
+    """It is no `Module`, so no optimizer, checkpoint or DDP wrapper reaches it. Its network is built on first use."""
+
+    def __init__(self, config: PerceptualConfig) -> None:
+        if not (config.pretrained or config.init_from):
+            raise RecipeError("The perceptual network needs perceptual.pretrained=true or perceptual.init_from=FILE.")
+        self.config = config.model_copy(update={"pretrained": False}) if config.init_from else config
+        self.architecture = find_architecture(self.config, key="perceptual")
+        self.spec = self.architecture.spec()
+
+    @cached_property
+    def network(self) -> nn.Module:
+        classes = self.architecture.weights_classes or 1000
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            network = self.architecture.build(classes, self.spec, pretrained=True, keep_head=True)
+            if self.config.init_from:
+                load_weights(network, read_weights(Path(self.config.init_from)))
+            try:
+                self.normalize, self.size = choose_memory_format(network, self.spec.overridden(size=_TRIAL_SIZE)), None
+            except RecipeError:  # It takes only some sizes, as most transformers do.
+                self.normalize, self.size = choose_memory_format(network, self.spec), self.spec.size
+        return network.eval().requires_grad_(False)
+
+    @cached_property
+    def layers(self) -> dict[str, float | None]:
+        """The weight of each layer that is compared. None means that its difference is taken relative to its size."""
+        names, config = dict(self.network.named_modules()), self.config
+        for unknown in (name for name in config.layers if name not in names):
+            raise RecipeError(f"perceptual.layers: {unknown} is none of {format_truncated(list(names)[1:], 12)}.")
+        if config.layers:
+            return dict(zip(config.layers, config.weights or [None] * len(config.layers), strict=True))
+        if str(config.name).removeprefix("timm/").partition(".")[0] == "vgg19":
+            return dict(_REAL_ESRGAN)
+        example = self.normalize.scale.new_zeros(1, 3, *_TRIAL_SIZE)
+        outputs, blocks = self._features(example, names), blocks_of(self.network)
+        maps = {each.shape[2:]: name for name, each in outputs.items() if each.ndim == 4 and each.shape[3] > 1}
+        tokens = [name for name, each in outputs.items() if each.ndim == 3 and names[name] in blocks]
+        if not (chosen := [tokens[at] for at in spread(len(tokens), _TOKEN_BLOCKS)] or list(maps.values())):
+            raise RecipeError("The perceptual network has no feature maps. Name its layers with perceptual.layers.")
+        return dict.fromkeys(chosen)
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Returns a distance for each pair of images, which are floats with white at 1."""
+        layers = self.layers
+        with torch.no_grad():
+            wanted = self._features(targets, layers)
+        found, distances = self._features(outputs, layers), []
+        for name, weight in layers.items():
+            # Swin's blocks and the like fold windows into the batch, an image's after one another.
+            ours, theirs = (each[name].float().reshape(len(outputs), -1) for each in (found, wanted))
+            scale = 1 / (len(layers) * theirs.abs().mean(1).clamp(min=1e-6)) if weight is None else weight
+            distances.append(scale * (ours - theirs).abs().mean(1))
+        return torch.stack(distances).sum(0)
+
+    def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Does the same for whole images, which it takes in parts of about equal size so that memory is bounded."""
+        down, across = (-(-side // _SCORED_SIDE) for side in targets.shape[2:])
+        ours, theirs = (
+            [part for band in images.tensor_split(down, 2) for part in band.tensor_split(across, 3)]
+            for images in (outputs, targets)
+        )
+        return torch.stack(list(map(self, ours, theirs))).mean(0)
+
+    def _features(self, images: Tensor, names: Collection[str]) -> dict[str, Tensor]:
+        """Returns these layers' outputs, in the order in which they are computed."""
+        network, found = self.network, {}
+        if self.normalize.scale.device != images.device:
+            with torch.inference_mode(False):
+                nn.ModuleList([network, self.normalize]).to(images.device)
+
+        def keep(name: str, output: Any) -> None:
+            if isinstance(values := output[0] if type(output) is tuple else output, Tensor):
+                found.pop(name, None)
+                found[name] = values.clone()  # The next layer may work in place.
+
+        images = images.expand(-1, 3, -1, -1)
+        with ExitStack() as hooks:
+            for name in names:
+                layer = network.get_submodule(name)
+                hooks.enter_context(layer.register_forward_hook(lambda _, __, out, name=name: keep(name, out)))
+            network(self.normalize(functional.interpolate(images, self.size, mode="bilinear") if self.size else images))
+        return found
