@@ -19,7 +19,7 @@ teacher:
   hard_weight: 0.3
 
 model:
-  name: timm/mobilenetv4_conv_small.e2400_r224_in1k
+  name: timm/efficientnet_lite0.ra_in1k
   pretrained: true
 
 head:

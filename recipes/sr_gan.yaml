@@ -1,16 +1,19 @@
 # @package _global_
-# A second stage that makes an upscaler look sharp, by inventing detail
+# A second stage with a perceptual and an adversarial loss, which invent detail
 #
 # Source:   Real-ESRGAN's losses, discriminator and moving average (Wang et al., 2021), with a narrower discriminator,
 #           ResNet-18 in place of VGG-19, and the milder degradation of sr_photo
 # Command:  python train.py recipe=sr_gan data.root=~/photos init_from=RUN_OR_FILE
-# Proof:    trained
-# Cost:     x
+# Proof:    none of its quality: it has not been trained to its end, and 500 steps from sr_photo added a fine grid
+#           and no sharpness. Its losses and gradients are those of a plain loop with two optimizers
+# Cost:     about 25 minutes on one CPU core
 defaults:
   - /schedule/cosine
   - _self_
 
 task: super_resolution
+
+monitor: val/perceptual  # PSNR falls in this stage.
 
 # The network, the scale and the channels are those of init_from.
 data:
@@ -30,16 +33,16 @@ degrade:
   clean: 0.1
 
 loss:
-  perceptual_weight: 0.5
-  gan_weight: 0.1
+  perceptual_weight: 1.0
+  gan_weight: 0.05
 
 discriminator:
   width: 16
 
 optimizer:
-  name: muon  # Under Adam, the discriminator learns nothing for hundreds of steps.
-  lr: 0.001
-  momentum: 0.9
+  name: adam
+  lr: 5.0e-4
+  betas: [0.9, 0.99]
 
 schedule:
   warmup: 50
@@ -48,8 +51,8 @@ ema:
   decay: 0.999
 
 trainer:
-  max_steps: 2800
-  val_check_interval: 700
+  max_steps: 3000
+  val_check_interval: 1000
 
 checkpointing:
-  best: last  # PSNR falls in this stage, so it would choose the start.
+  best: last  # The rate ends at 0, and the validation set may be a benchmark.

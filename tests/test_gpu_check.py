@@ -18,12 +18,19 @@ def gpu_check(monkeypatch):
     return one_device
 
 
+@pytest.mark.slow
 def test_every_check_runs_shortened():
     with Job(prepare=partial(run_script, "benchmarks.gpu.check", "--short")) as job:
         assert job.wait() == [0], Path("job.log").read_text()
     table = Path("job.log").read_text().rpartition("| --- |")[2]
     assert table.count("| passed |") >= 30
     assert "| skipped |" not in table.replace("DALI | skipped |", "")
+
+
+def test_a_check_runs_by_its_name():
+    with Job(prepare=partial(run_script, "benchmarks.gpu.check", "--short", "--only", "Heat maps")) as job:
+        assert job.wait() == [0], Path("job.log").read_text()
+    assert "| Heat maps | passed |" in Path("job.log").read_text()
 
 
 def test_each_demo_is_held_to_its_score(gpu_check):

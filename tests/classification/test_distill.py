@@ -11,6 +11,7 @@ from lightning_recipes import Interrupted, RecipeError, evaluate, export, load, 
 from lightning_recipes.classification import ClassificationDataModule, ClassificationModule, Teacher
 from lightning_recipes.cli import main
 from lightning_recipes.exporting import writing
+from lightning_recipes.int8.layers import rounds_activations
 from lightning_recipes.schema.spec import InputSpec
 from support.classification import plain_network, train_tiny, write_classes
 from support.databases import photo
@@ -89,6 +90,24 @@ def test_a_student_takes_the_teachers_data_and_split_and_pays_for_it_once(teache
     assert "no label" in page
 
 
+def test_the_split_outlives_a_move_and_a_leak_is_named(tmp_path, capsys):
+    write_classes(tmp_path / "data", dict.fromkeys(COLOURS, 8))
+    taught = train_tiny(tmp_path / "data", data__split_seed=5, data__val_fraction=0.5, trainer__max_epochs=1).dir
+    shutil.move("data", "moved")
+    keys = student(taught, data__root="moved", data__unlabelled_root=None, trainer__max_epochs=1)
+    assert facts(train("distill", keys).dir)["split"]["held_names"] == facts(taught)["split"]["held_names"]
+    assert "The teacher trained on" not in capsys.readouterr().out
+    train("distill", keys | {"data.val_root": "moved"})
+    assert "The teacher trained on 12 of the 24 val images" in capsys.readouterr().out
+
+
+def test_the_pile_counts_as_trained_on_and_stays_out_of_an_export(teacher, capsys):
+    run = train("distill", student(teacher, trainer__max_epochs=1)).dir
+    evaluate(run, {"data.val_root": teacher.parent / "pile"})
+    assert "The run trained on 24 of the 24" in capsys.readouterr().out
+    assert b"unlabelled_root" not in export(run, {"data.root": None}, output="model.onnx").read_bytes()
+
+
 def test_the_pile_alone_teaches_a_class_that_has_no_label(teacher, tmp_path, colours):
     write_classes(tmp_path / "two", {"blue": 6, "green": 6})
     run = train(
@@ -112,7 +131,7 @@ def test_held_out_images_and_their_copies_stay_out_of_the_pile(tmp_path, capsys)
     write("pile/deep/of_test.webp", 9)
     shutil.copy("data/val/a/4.png", "pile/same.png")
     shutil.copy("data/train/a/0.png", "pile/known.png")
-    files = ClassificationDataModule("data", unlabelled_root="pile").train_set.files
+    files = ClassificationDataModule("data", unlabelled_root="pile", splits=["train"]).train_set.files
     assert list(files.names())[4:] == [f"new{seed}.png" for seed in range(20, 25)]
     assert "3 are left out as held-out images or their copies, and 1 as labelled" in capsys.readouterr().out
 
@@ -177,8 +196,11 @@ def test_the_command_that_a_costly_int8_export_gives_works(teacher, capsys, monk
     monkeypatch.setattr(writing, "_NOTABLE_SHARE", -1)
     export(run.dir, output="model.onnx", precision="int8")
     words = shlex.split(capsys.readouterr().out.rpartition("lightning-recipes ")[2])
-    assert not main([*words, "run_dir=trained", "data.batch_size=12", "data.workers=0", "trainer.max_epochs=1"])
+    assert not main(
+        [*words, "run_dir=trained", "data.batch_size=12", "data.workers=0", "trainer.max_epochs=1", "optimizer.lr=9"]
+    )
     log = (run.dir.with_name("trained") / "train.log").read_text()
     assert "24 of those for training have no label" in log
     assert "54 from the cache" in log
+    assert rounds_activations(load("trained").network)
     assert load_recipe(None, {"resume": "trained"}).teacher.temperature == 2

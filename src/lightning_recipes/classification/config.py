@@ -221,7 +221,7 @@ class ClassificationConfig(RecipeConfig):
     head: HeadConfig = Field(default_factory=HeadConfig)
     confidence: ConfidenceConfig = Field(default_factory=ConfidenceConfig)
     ema: EmaConfig = Field(default_factory=EmaConfig)
-    teacher: TeacherConfig | None = None
+    teacher: Annotated[TeacherConfig | None, UsedBy("check")] = None
     """A frozen network whose outputs are learnt beside the labels."""
 
     @model_validator(mode="after")

@@ -109,7 +109,7 @@ class ClassificationDataModule(SplitDataModule):
         sets = {name: source.readable(name, found) for name, found in sets.items()}
         self._unlabelled = None
         if config.unlabelled_root and "train" in sets:
-            self._unlabelled = read_unlabelled(config, sets["train"].images, source.held_out(sets))
+            self._unlabelled = source.unlabelled = read_unlabelled(config, sets["train"].images, source.held_out(sets))
         self.add_sets(source, sets)
 
     def _reopened(self, **keys: Any) -> "ClassificationDataModule":

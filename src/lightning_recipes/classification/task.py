@@ -35,6 +35,7 @@ from lightning_recipes.networks.probing import choose_memory_format, output_of
 from lightning_recipes.networks.weights import Weights, load_weights, under_network_keys, with_new_rows
 from lightning_recipes.networks.zoo import find_architecture
 from lightning_recipes.schema.data import SPLIT_KEYS, TagKeys
+from lightning_recipes.schema.section import DEMO_PREFIX
 from lightning_recipes.schema.spec import InputSpec
 
 # What only training needs is imported where it is used, so that `predict` starts without Lightning.
@@ -48,7 +49,7 @@ _MUCH_CROPPED = 0.3
 _TEACHERS_DATA_KEYS = {
     *TagKeys.model_fields,
     *SPLIT_KEYS,
-    *("root", "val_root", "test_root", "num_classes", "pixel_range", "raw_order", "resize"),
+    *("num_classes", "pixel_range", "raw_order", "resize"),
 }
 
 
@@ -75,12 +76,21 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
 
     @classmethod
     def inherited(cls, config: Any) -> dict[str, Any]:
-        """A student takes its teacher's data and split, unless other data is named."""
+        """A student takes its teacher's data and split, unless other data is named.
+
+        Where the teacher's data is gone, what is named is taken to be that data in its new place.
+        """
         saved = _teacher_description(config)
         data = saved.config.get("data", {}) if saved else {}
-        if not data or config.data.root not in (None, data.get("root")):
-            return {}
-        return {"data": {key: value for key, value in data.items() if key in _TEACHERS_DATA_KEYS}}
+        ours, theirs = config.data.root, data.get("root") or ""
+        if ours in (None, theirs):
+            keys = {*_TEACHERS_DATA_KEYS, "root", "val_root", "test_root"}
+        else:
+            is_folder = theirs and not theirs.startswith(DEMO_PREFIX)
+            is_same = is_folder and (not Path(theirs).exists() or Path(theirs).resolve() == Path(ours).resolve())
+            keys = _TEACHERS_DATA_KEYS if is_same else set()
+        taken = {key: value for key, value in data.items() if key in keys}
+        return {"data": taken} if taken else {}
 
     @cached_property
     def _teacher_facts(self) -> ClassificationFacts | None:
@@ -218,7 +228,8 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
                 return self._data(spec, splits, saved)
         head = StartingHead.of_size("the checkpoint", len(saved.classes)) if saved else self._head
         data = self._data(spec, splits, saved, imagenet_head=head.is_imagenet)
-        if (taught := self._teacher_facts) and set(data.classes) < set(taught.classes):
+        # A tag that the data does not label would be trained as absent.
+        if (taught := self._teacher_facts) and set(data.classes) < set(taught.classes) and not taught.multi_label:
             data.use_classes(taught.classes)
         if self._match_by_name(head, data):
             say(f"Head     The outputs of {head.source} match the classes by name.")
@@ -233,12 +244,11 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
     ) -> ClassificationDataModule:
         from lightning_recipes.classification.data import ClassificationDataModule
 
-        keys, origin = self.config.data.model_dump(), None
+        keys, origin, taught = self.config.data.model_dump(), None, self._teacher_facts
         if not saved and "train" in splits:
             # What a teacher was trained on is known in full only up to some size.
-            taught = self._teacher_facts
             origin = self._origin or (taught if taught and not taught.split.trained.sampled else None)
-        return ClassificationDataModule(
+        data = ClassificationDataModule(
             **(keys if self.for_training else keys | {"unlabelled_root": None}),
             spec=spec,
             augment=self.config.augment,
@@ -249,6 +259,11 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
             seed=self.config.seed,
             **head,
         )
+        scored: list[Any] = data.scored_sets["val"]
+        if taught and not saved:
+            for samples in scored:
+                taught.split.trained.warn_of(samples.name, samples.files, "teacher")
+        return data
 
     def _match_by_name(self, head: StartingHead, data: ClassificationDataModule) -> bool:
         """A head scores any of its classes. It is trained further only on all of them."""
@@ -430,7 +445,10 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
 def _teacher_description(config: ClassificationConfig) -> Description | None:
     """Describes `teacher.checkpoint`, if that is a classifier of ours."""
     for path in config.borrowed_checkpoints():
-        if (saved := read_checkpoint(Path(path), verify=False).description).config.get("task") == "classification":
+        if (saved := read_checkpoint(Path(path), verify=False).description).config.get("task") in (
+            "classification",
+            "int8",
+        ):
             return saved
     return None
 

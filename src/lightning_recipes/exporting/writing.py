@@ -39,6 +39,7 @@ from lightning_recipes.schema.tasks import own_tasks
 # How far rounding may move the outputs, as a share of their norm. Beyond it something has overflowed or collapsed.
 _TOLERANCES = {"fp16": 0.05, "int8": 0.75}
 _SCORING_KEYS = {"recipe", "seed", "monitor", "data", "degrade", "scoring", "upscale"}
+_TRAINING_PATHS = ("data.unlabelled_root", "data.preview_root")
 _NOTABLE_SHARE, _NOTABLE_DECIBELS = 0.02, 0.1
 _MANY_IMAGES = 5_000
 
@@ -164,7 +165,7 @@ def run_record(config: RecipeConfig, facts: Facts, form: OnnxForm, step: int) ->
     if config.task not in own_tasks():
         return None
     keys = config.model_dump(mode="json", include=_SCORING_KEYS)
-    for section, name in (key.split(".") for key in BUILT_IN_KEYS):
+    for section, name in (key.split(".") for key in (*BUILT_IN_KEYS, *_TRAINING_PATHS)):
         keys.get(section, {}).pop(name, None)
     # The list of training images can outweigh a small network, and the form's facts have keys of their own.
     left_out: Any = {"split": {"trained": {"marks"}}} | dict.fromkeys(form.metadata, True)
@@ -204,7 +205,8 @@ def _compare(model: Model, data: Any, target: Path, options: ExportOptions) -> N
     names = [name for name in before if name in after and not name.endswith("/count")]
     rows = [[name, format_score(before[name]), format_score(after[name])] for name in names]
     say(indent(text_table([["", "original", target.name], *rows]), "  "))
-    main = next((name for name in names if name.rpartition("/")[2] == model.config.monitor.rpartition("/")[2]), None)
+    metric = model.task.monitor_for(data).rpartition("/")[2]
+    main = next((name for name in names if name.rpartition("/")[2] == metric), None)
     if main and model.task.direction(main) == "max":
         allowed = _NOTABLE_DECIBELS if main.rpartition("/")[2].startswith("psnr") else _NOTABLE_SHARE * before[main]
         if after[main] < before[main] - allowed:

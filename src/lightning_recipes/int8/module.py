@@ -252,6 +252,8 @@ class Int8Module(ClassificationModule):
 
     def on_validation_epoch_start(self) -> None:
         super().on_validation_epoch_start()
+        if self.began is None and not layers.rounds_activations(self.network):
+            self.competes_for_best = False  # A start whose activations are still float is no int8 result.
         if self.in_float_phase:
             self._scored_networks = {"float": self.network}
             return

@@ -68,7 +68,9 @@ class Int8(Classification):
         if config.data.root in (None, saved["data"].get("root")):
             taken["data"] = {key: value for key, value in saved["data"].items() if key not in _OWN_DATA_KEYS}
         else:  # It may be the same data in another place, and what was held out must stay so.
-            taken["data"] = {key: value for key, value in saved["data"].items() if key in SPLIT_KEYS}
+            taken["data"] = {
+                key: value for key, value in saved["data"].items() if key in (*SPLIT_KEYS, "unlabelled_root")
+            }
         if config.teacher is None:
             taken["data"].pop("unlabelled_root", None)
         elif saved.get("teacher"):

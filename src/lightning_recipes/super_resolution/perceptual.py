@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ class PerceptualDistance:
         for unknown in (name for name in config.layers if name not in names):
             raise RecipeError(f"perceptual.layers: {unknown} is none of {format_truncated(list(names)[1:], 12)}.")
         if config.layers:
-            return dict(zip(config.layers, config.weights or [None] * len(config.layers), strict=True))
+            return dict(zip_longest(config.layers, config.weights))
         if str(config.name).removeprefix("timm/").partition(".")[0] == "vgg19":
             return dict(_REAL_ESRGAN)
         example = self.normalize.scale.new_zeros(1, 3, *_TRIAL_SIZE)
@@ -88,7 +89,7 @@ class PerceptualDistance:
 
     def _features(self, images: Tensor, names: Collection[str]) -> dict[str, Tensor]:
         """Returns these layers' outputs, in the order in which they are computed."""
-        network, found = self.network, {}
+        network, found = self.network, dict[str, Tensor]()
         if self.normalize.scale.device != images.device:
             with torch.inference_mode(False):
                 nn.ModuleList([network, self.normalize]).to(images.device)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError
@@ -27,7 +27,7 @@ _SIDE = 288
 def pictures(ours: Upscaler, start: Upscaler | None, data: SuperResolutionDataModule) -> list[Picture]:
     """`start` has the weights that the run began with, if those were trained."""
     spec = ours.spec.model_copy(update={"pixel_range": None})  # The images have been scaled to the range already.
-    models = {"bicubic" if ours.scale > 1 else "input": Bicubic(ours.scale, spec.channels)}
+    models: dict[str, nn.Module] = {"bicubic" if ours.scale > 1 else "input": Bicubic(ours.scale, spec.channels)}
     models |= ({"start": start.network} if start else {}) | {"ours": ours.network}
     upscalers = {name: Upscaler(network, spec, ours.scale, UpscaleConfig()) for name, network in models.items()}
     found: list[Picture] = []

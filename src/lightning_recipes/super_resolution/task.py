@@ -121,6 +121,8 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
             self._check_scale(saved)
         if "train" in splits and config.model.name == "bicubic":
             raise RecipeError("model.name=bicubic has no parameters to train. Use `evaluate` to score it.")
+        if "train" in splits and config.loss.gan_weight and config.data.patch_size * config.data.scale < 8:
+            raise RecipeError("The discriminator needs outputs of 8 pixels or more. Raise data.patch_size.")
         if self.for_training and (preview := config.data.preview_root) and not Path(preview).is_dir():
             raise RecipeError(f"data.preview_root={preview} is not a folder.")
         return SuperResolutionDataModule(
@@ -132,6 +134,11 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
             border=config.scoring.border,
             saved_split=self.saved_split(splits, saved),
         )
+
+    def monitor_for(self, data: Any) -> str:
+        """An export is scored with no perceptual network."""
+        lacks_network = not (self.for_training or self.config.loss.perceptual_weight or self.config.loss.gan_weight)
+        return self.config.monitor.replace("/perceptual", "/psnr") if lacks_network else self.config.monitor
 
     def inventory(self, spec: InputSpec) -> Inventory:
         from lightning_recipes.super_resolution.data import take_inventory

@@ -62,6 +62,8 @@ class Splits:
         """What was cut from the training images."""
         self.trained_before: TrainedOn | None = None
         """The images that the starting weights were trained on, which a new cut avoids."""
+        self.unlabelled: ImageList | None = None
+        """Further images that are trained on."""
         self.fold = Fold(config.fold or 0, config.folds) if config.folds else None
         self.test_as_val = self.saved.test_as_val if self.saved else test_as_val
         self._fingerprints: dict[str, str] = {}
@@ -162,10 +164,11 @@ class Splits:
         return self._checked(sets)
 
     def held_out(self, sets: Mapping[str, SampleTable]) -> list[ImageList]:
-        """Returns the images of every set that may be scored, also of a test set that is not among these `sets`."""
+        """Returns the images of every set that may be scored, also of those that are not among these `sets`."""
         found = {name: table for name, table in sets.items() if name != "train"} | self.held
-        with suppress(RecipeError):  # A test set need not be there until it is scored.
-            found |= self._given("test", Findings())
+        for split in {"val", "test"} - {name.partition("/")[0] for name in found}:
+            with suppress(RecipeError):  # A set need not be there until it is scored.
+                found |= self._given(split, Findings())
         return [table.images for table in found.values()]
 
     def _if_there(self, split: str, sets: Mapping[str, SampleTable]) -> dict[str, SampleTable]:
@@ -224,7 +227,8 @@ class Splits:
             if then.get(name, now) != now:
                 warn(f"The {name} set has other images than the run started with, so earlier scores do not compare.")
         held = {split: (found.images, self.names(found)) for split, found in self.held.items()}
-        trained = TrainedOn.of(train.images, self.saved.trained.hash_version if self.saved else HASH_VERSION)
+        images = Joined([train.images, self.unlabelled]) if self.unlabelled else train.images
+        trained = TrainedOn.of(images, self.saved.trained.hash_version if self.saved else HASH_VERSION)
         more = {"root": self.config.root, "keys": self.config.model_dump(include={*SPLIT_KEYS})}
         groups = () if train.groups is None else train.groups
         return SavedSplit.of(trained, held, groups, test_as_val=self.test_as_val, scored=self._fingerprints, **more)

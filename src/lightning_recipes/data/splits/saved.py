@@ -50,11 +50,11 @@ class TrainedOn(BaseModel):
         """Which of these images the run trained on."""
         return np.isin(content_hashes(images, self.hash_version), _unpack(self.marks))
 
-    def warn_of(self, name: str, images: ImageList) -> None:
+    def warn_of(self, name: str, images: ImageList, who: str = "run") -> None:
         """Say so if the run trained on some of a set that is about to be scored."""
         if self.marks and (count := self.among(images).sum()):
             warn(
-                f"The run trained on {'at least ' * self.sampled}{count:,} of the {len(images):,} {name} images "
+                f"The {who} trained on {'at least ' * self.sampled}{count:,} of the {len(images):,} {name} images "
                 f"in {images.folder}, so their scores are too high."
             )
 
