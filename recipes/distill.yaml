@@ -3,8 +3,9 @@
 #
 # Source:   Hinton et al., "Distilling the Knowledge in a Neural Network" (2015); the weights are timm's
 # Command:  python train.py recipe=distill teacher.checkpoint=RUN data.unlabelled_root=PHOTOS
-# Proof:    trained
-# Cost:     x
+# Proof:    trained: top-1 0.86 on clothes from 100 labels and 900 other photos, where its teacher has 0.89
+#           (docs/benchmarks.md)
+# Cost:     about 18 minutes on one CPU core for 1,000 photos, and the teacher's one pass
 defaults:
   - /optimizer/adamw
   - /schedule/cosine

@@ -3,8 +3,9 @@
 #
 # Source:   quantisation-aware training, after Jacob et al., "Quantization and Training of Neural Networks" (2018)
 # Command:  python train.py recipe=distill_int8 init_from=STUDENT teacher.checkpoint=RUN
-# Proof:    trained
-# Cost:     x
+# Proof:    trained: a MobileNetV4 on clothes has 0.84 in validation as int8, where its plain export has 0.82. A
+#           MobileNetV3, which falls from 0.82 to 0.46 in int8, comes back only to 0.67
+# Cost:     one to three minutes on one CPU core for 1,000 photos
 defaults:
   - /optimizer/adamw
   - /schedule/cosine

@@ -60,7 +60,7 @@ def small(config, folder):
         write_model(folder.parent / "model")
         overrides["model.name"] = str(folder.parent / "model")
     if config and config.recipe == "distill":
-        overrides["model.name"] = "timm/mobilenetv4_conv_small_035"
+        overrides["model.name"] = "timm/test_efficientnet"
     if getattr(config, "teacher", None):
         torch.save(plain_network(2).state_dict(), folder / "teacher.pt")
         overrides["teacher"] = {"_target_": f"{__name__}.plain_network", "init_from": folder / "teacher.pt"}

@@ -14,7 +14,7 @@ BATCHES = (1, 2)
 _SMALL = {"data.root": "demo:digits", "data.batch_size": 8, "model.pretrained": False, "data.image_size": 32}
 MODELS = {
     "ResNet-18": ("finetune", _SMALL),
-    "MobileNetV4": ("finetune", _SMALL | {"model.name": "timm/mobilenetv4_conv_small_035", "data.image_size": 160}),
+    "EfficientNet-Lite0": ("finetune", _SMALL | {"model.name": "timm/efficientnet_lite0", "data.image_size": 160}),
     "transformer": ("finetune", _SMALL | {"model.name": "timm/test_vit"}),
     "trained in int8": ("demo_int8", {}),
     "re-identification": ("demo_reid", {}),

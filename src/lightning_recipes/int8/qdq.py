@@ -155,12 +155,23 @@ class _Rewrite:
         else:
             self._replace(mark, self._per_channel(integers.clip(-128, 127).astype(np.int8), scale))
         layer.resize_inputs(3)
-        if grid is None or layer.op_type == "Gemm":  # OpenCV 4 adds a Gemm's integer bias to the wrong rows.
+        if grid is None:
             layer.replace_input_with(2, self._constant(bias.astype(np.float32)))
             return None
+        if layer.op_type == "Gemm":
+            return self._add_bias_after(layer, bias)
         step = scale.astype(np.float32) * np.float32(grid.scale)
         layer.replace_input_with(2, self._per_channel(np.rint(bias / step).astype(np.int32), step))
         return layer.outputs[0]
+
+    def _add_bias_after(self, layer: ir.Node, bias: np.ndarray) -> ir.Value:
+        """Adds a Gemm's bias in a node of its own, since OpenCV 4 adds an integer one to the wrong rows."""
+        product = ir.node("Gemm", layer.inputs[:2], {name: each.value for name, each in layer.attributes.items()})
+        self.graph.append(product)
+        total = self._add("Add", product.outputs[0], self._constant(bias.astype(np.float32)))
+        self.spans[total] = self.spans.get(layer.outputs[0], 0)
+        self._replace(layer, total)
+        return total
 
     def _per_channel(self, integers: np.ndarray, scale: np.ndarray, zero: int = 0) -> ir.Value:
         arrays = (integers, scale.astype(np.float32), np.full(len(scale), zero, integers.dtype))

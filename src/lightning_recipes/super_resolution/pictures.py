@@ -39,7 +39,9 @@ def pictures(ours: Upscaler, start: Upscaler | None, data: SuperResolutionDataMo
             truth = {f"truth\n{samples.files.name(index)}": _centre(high, low.shape, ours.scale, ours.scale)}
             rows.append(_upscaled(upscalers, low) | truth)
         title = "Bicubic, the start, ours and the truth" if start else "Bicubic, ours and the truth"
-        found += _galleries(title, rows, f"The first validation images, in {samples.files.folder}.", bool(start))
+        found += _galleries(
+            title, rows, f"The first validation images. Paths start in {samples.files.folder}.", bool(start)
+        )
     if data.config.preview_root:
         found += _previews(upscalers, Path(data.config.preview_root), ours)
     return [*found, _training(data)]
