@@ -35,8 +35,8 @@ SETTINGS = {
 EXPLAINED, BEST = ("squash, balance", "squash, balance, ResNet-18"), "squash, balance"
 
 
-def predictions(run: Path, **keys) -> list[dict[str, str]]:
-    evaluate(run, predictions=(table := run.parent / "rows.csv"), overwrite=True, **keys)
+def predictions(run: Path) -> list[dict[str, str]]:
+    evaluate(run, predictions=(table := run.parent / "rows.csv"), overwrite=True)
     with table.open() as file:
         return list(csv.DictReader(file))
 

@@ -442,13 +442,14 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
         return classifier
 
 
+def is_classifier(description: Description) -> bool:
+    return description.config.get("task") in ("classification", "int8")
+
+
 def _teacher_description(config: ClassificationConfig) -> Description | None:
     """Describes `teacher.checkpoint`, if that is a classifier of ours."""
     for path in config.borrowed_checkpoints():
-        if (saved := read_checkpoint(Path(path), verify=False).description).config.get("task") in (
-            "classification",
-            "int8",
-        ):
+        if is_classifier(saved := read_checkpoint(Path(path), verify=False).description):
             return saved
     return None
 

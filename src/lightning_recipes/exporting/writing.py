@@ -208,7 +208,7 @@ def _compare(model: Model, data: Any, target: Path, options: ExportOptions) -> N
     metric = model.task.monitor_for(data).rpartition("/")[2]
     main = next((name for name in names if name.rpartition("/")[2] == metric), None)
     if main and model.task.direction(main) == "max":
-        allowed = _NOTABLE_DECIBELS if main.rpartition("/")[2].startswith("psnr") else _NOTABLE_SHARE * before[main]
+        allowed = _NOTABLE_DECIBELS if metric.startswith("psnr") else _NOTABLE_SHARE * before[main]
         if after[main] < before[main] - allowed:
             advice = _int8_training(model) if options.precision == "int8" else ""
             warn(f"The file's {main} is well below the original's. A higher `precision` loses less.{advice}")

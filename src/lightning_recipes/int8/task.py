@@ -14,14 +14,14 @@ from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.classification.config import DistillationConfig
 from lightning_recipes.classification.facts import ClassificationFacts
 from lightning_recipes.classification.predictor import Classifier
-from lightning_recipes.classification.task import Classification
+from lightning_recipes.classification.task import Classification, is_classifier
 from lightning_recipes.core.pictures import Chart, Picture
 from lightning_recipes.int8.arithmetic import LARGEST, SMALL
 from lightning_recipes.int8.config import Int8Config
 from lightning_recipes.int8.layers import Stored, is_stored, layers_of_type, stored_copy
 from lightning_recipes.int8.predictor import Int8Classifier
 from lightning_recipes.int8.storage import is_protected, is_weight, read_protected
-from lightning_recipes.networks.checkpoints import Checkpoint, Description
+from lightning_recipes.networks.checkpoints import Checkpoint
 from lightning_recipes.networks.weights import Weights, read_weights
 from lightning_recipes.schema.data import SPLIT_KEYS
 from lightning_recipes.schema.spec import InputSpec
@@ -34,10 +34,6 @@ if TYPE_CHECKING:
 # What a run does not take from the one it starts from, and the augmentation that it does take.
 _OWN_DATA_KEYS = ("batch_size", "workers", "backend")
 _VIEW_KEYS = ("min_crop_area", "shift", "flip", "vertical_flip", "rotate", "train_scale")
-
-
-def _is_classifier(description: Description) -> bool:
-    return description.config.get("task") in ("classification", "int8")
 
 
 class Int8(Classification):
@@ -58,7 +54,7 @@ class Int8(Classification):
             return super().inherited(config)
         path = Path(config.init_from)
         origin = (cls.read_model_file(path) or read_weights(path)).description
-        if origin is None or not (_is_classifier(origin) and origin.config["model"]):
+        if origin is None or not (is_classifier(origin) and origin.config["model"]):
             return {"model": {"pretrained": False}}
         saved = origin.config
         crops = {key: value for key, value in saved.get("augment", {}).items() if key in _VIEW_KEYS}
@@ -91,7 +87,7 @@ class Int8(Classification):
     @property
     def origin_facts(self) -> dict[str, Any] | None:
         origin = self.initial_weights and self.initial_weights.description
-        return origin.facts if origin and _is_classifier(origin) else None
+        return origin.facts if origin and is_classifier(origin) else None
 
     def network(self, spec: InputSpec, facts: ClassificationFacts, *, pretrained: bool) -> nn.Module:
         """Builds a float network for published weights, and one of integers for those from one of this task's files."""
