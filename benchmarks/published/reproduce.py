@@ -15,7 +15,8 @@ from benchmarks.published.sources import DATA_VARIABLE, Proof
 PROOFS = (
     *(scores.cifar10_airbench, scores.t91_fsrcnn),
     *(steps.imagenet_resnet, steps.imagenet_resnet_v2, steps.imagenet_deit),
-    *(scores.resnet20, scores.mobilefacenet, scores.osnet, scores.imdn, scores.dncnn, scores.mcunet),
+    *(scores.resnet20, scores.mobilefacenet, scores.osnet, scores.fast_reid),
+    *(scores.imdn, scores.dncnn, scores.mcunet),
 )
 
 

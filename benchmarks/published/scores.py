@@ -3,12 +3,18 @@
 import shutil
 import statistics
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn import functional
+
 from benchmarks.published import sources
 from benchmarks.published.sources import Proof, near
-from lightning_recipes import evaluate, train
+from lightning_recipes import evaluate, load, train
 
 
 def _trained(recipe: str, keys: dict[str, Any], runs: Path, seed: int = 0) -> Any:
@@ -52,12 +58,28 @@ def mobilefacenet(data: Path, runs: Path) -> Iterator[Proof]:
 
 def osnet(data: Path, runs: Path) -> Iterator[Proof]:
     file = data / "Yolov5_StrongSORT_OSNet/strong_sort/deep/checkpoint/osnet_x0_25_market1501.pth"
-    keys = {"data.root": data / "market1501/Market-1501-v15.09.15", "data.image_size": [256, 128]}
-    keys |= {"data.interpolation": "bilinear", "model.features": None, "model.neck": False}
-    scores = _scored("market1501_softmax", "osnet", file, keys)
-    # These are what its authors' code gives by cosine. They published 91.2 and 75.0, by Euclidean distance.
-    yield near("OSNet ×0.25's weights: Market-1501, rank-1 by cosine", 91.48, 100 * scores["val/rank1"], 0.05, "%")
-    yield near("The same: mAP", 77.39, 100 * scores["val/map"], 0.05, "%")
+    keys = {"data.root": data / "market1501/Market-1501-v15.09.15", "model.name": "osnet_x0_25", "init_from": file}
+    # These are what its authors' code gives. They published 91.2 and 75.0, by Euclidean distance.
+    for distance, rank1, mean_precision in (("euclidean", 91.18, 74.94), ("cosine", 91.48, 77.39)):
+        scores = evaluate(recipe="market1501_bot", overrides=keys | {"scoring.distance": distance}).metrics
+        what = f"OSNet ×0.25's weights: Market-1501, rank-1 by {distance} distance"
+        yield near(what, rank1, 100 * scores["val/rank1"], 0.05, "%")
+        yield near("The same: mAP", mean_precision, 100 * scores["val/map"], 0.05, "%")
+
+
+def fast_reid(data: Path, runs: Path) -> Iterator[Proof]:
+    """Its published files are on no hub, so each of its configs gets random weights."""
+    photo, differences = Image.open(min(data.glob("market1501/*/query/*.jpg"))), []
+    pixels = torch.tensor(np.array(photo.resize((128, 256), Image.Resampling.BICUBIC))).permute(2, 0, 1)[None].float()
+    runs.mkdir(parents=True, exist_ok=True)
+    for method, body in product(("bagtricks", "AGW", "sbs"), ("R50", "R50-ibn", "R101-ibn")):
+        theirs = sources.fast_reid(f"{method}_{body}")
+        torch.save({"model": theirs.state_dict()}, file := runs / "fast_reid.pth")
+        keys = {"model.name": f"resnet{body[1:].removesuffix('-ibn')}", "model.last_stride": 1, "init_from": file}
+        [ours] = load(recipe="market1501_bot", overrides=keys).predict(photo)
+        differences.append(np.abs(functional.normalize(theirs(pixels.clone()))[0].detach().numpy() - ours.vector).max())
+    what = "fast-reid's nine ResNet configs: the largest difference in an embedding"
+    yield Proof(what, "0", f"{max(differences):.0e}", max(differences) < 1e-4)
 
 
 def imdn(data: Path, runs: Path) -> Iterator[Proof]:

@@ -63,9 +63,21 @@ def mobilefacenet() -> nn.Module:
         return source.MobileFaceNet()
 
 
-def osnet() -> nn.Module:
-    with imported(_folder("deep-person-reid/torchreid/models"), "osnet") as source:
-        return source.osnet_x0_25(751, pretrained=False)
+def fast_reid(config: str) -> nn.Module:
+    """Builds one of its Market-1501 configs, with no norm and no power left at its neutral start."""
+    with imported(folder := _folder("fast-reid"), "fastreid.modeling") as source:
+        settings = importlib.import_module("fastreid.config").get_cfg()
+        settings.merge_from_file(str(folder / f"configs/Market1501/{config}.yml"))
+        settings.merge_from_list(
+            ["MODEL.DEVICE", "cpu", "MODEL.BACKBONE.PRETRAIN", False, "MODEL.HEADS.NUM_CLASSES", 9]
+        )
+        network = source.build_model(settings)
+    for name, values in network.named_parameters():
+        if values.ndim == 1:
+            values.data.uniform_(*(1.5, 4) if name.endswith(".p") else (0.1, 0.5))
+    for _ in range(30):  # The norms take statistics, without which random weights overflow.
+        network.heads.bottleneck(network.heads.pool_layer(network.backbone(torch.randn(2, 3, 64, 32))))
+    return network.eval()
 
 
 def imdn(upscale: int) -> nn.Module:

@@ -206,3 +206,33 @@ def test_each_augmentation_does_what_its_key_says():
     warped = augmented(affine=0.2)
     assert warped.min() == 50
     assert (warped != pixels).any()
+
+
+@pytest.mark.parametrize("form", ["folders", "column", "files"])
+@pytest.mark.parametrize(
+    ("known", "asked", "prefix"),
+    [("train", "test", "cow"), ("train", "val", "cow"), ("database", "query", ""), ("database", "test", "")],
+)
+def test_a_closed_set_is_scored_against_its_known_images(form, known, asked, prefix, tmp_path, capsys):
+    rows = {known: [], asked: []}
+    for animal, shot in np.ndindex(6, 4):
+        split = known if shot else asked
+        name = f"{split if form == 'folders' else 'photos'}/{prefix}{animal}/{shot}.png"
+        write_image(tmp_path / "herd" / name, animal)
+        rows[split].append(f"{name},{prefix}{animal}")
+    if form == "column":
+        lines = (f"{row},{split}" for split in rows for row in rows[split])
+        (tmp_path / "herd/metadata.csv").write_text("\n".join(["path,identity,split", *lines]))
+    for split in rows if form == "files" else ():
+        (tmp_path / f"herd/{split}.csv").write_text("\n".join(["path,identity", *rows[split]]))
+    split = "val" if asked == "val" else "test"
+    summary = ReidDataModule(tmp_path / "herd", splits=["train", split]).summary()
+    assert f"18 train images of 6 identities; 6 {split} queries in a gallery of 18" in summary
+    assert f"6 of the 6 {split} identities are training identities" in capsys.readouterr().out
+
+
+def test_numbers_that_two_folders_share_are_other_identities_and_it_is_said(tmp_path, capsys):
+    for split, animal, shot in np.ndindex(2, 3, 2):
+        write_image(tmp_path / "herd" / ("train", "test")[split] / f"{animal}/{shot}.png", animal, split)
+    assert "6 test queries in a gallery of 6" in ReidDataModule(tmp_path / "herd", splits=["test"]).summary()
+    assert "call the training set `database`" in capsys.readouterr().out

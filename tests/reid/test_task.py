@@ -7,8 +7,11 @@ import timm
 import torch
 import torchvision
 from PIL import Image, ImageOps
+from scipy.spatial.distance import cdist
+from sklearn.metrics import average_precision_score
 
 from lightning_recipes import Interrupted, RecipeError, check, evaluate, load, predict, train
+from lightning_recipes.data.images import for_scoring
 from lightning_recipes.reid.config import ReidModelConfig
 from lightning_recipes.reid.metrics import retrieval_scores
 from lightning_recipes.reid.module import ReidModule
@@ -178,3 +181,24 @@ def test_a_network_gets_the_means_that_it_wants(tmp_path):
     write_market(tmp_path / "people")
     model = load(train_tiny(tmp_path / "people", data__mean=[0.5, 0.5, 0.5], data__std=[0.5, 0.25, 0.5]))
     assert model.normalize(torch.ones(1, 3, 1, 1)).flatten().tolist() == [1, 2, 1]
+
+
+def test_euclidean_scores_are_those_of_the_unnormalised_embeddings(run, market, tmp_path):
+    model, sides = load(run.dir), []
+    for folder in ("query", "bounding_box_test"):
+        files = sorted((market / folder).iterdir())
+        pixels = torch.stack([for_scoring(Image.open(file), model.spec) for file in files])
+        labels = np.array([(int(file.name[:4]), int(file.name[6])) for file in files])
+        sides.append((model.network(model.normalize(pixels)).detach().numpy(), labels))
+    (queries, asking), (gallery, known) = sides
+    precisions, nearest = [], []
+    for distances, (identity, camera) in zip(cdist(queries, gallery), asking, strict=True):
+        kept = (known != (identity, camera)).any(1)
+        precisions.append(average_precision_score(known[kept, 0] == identity, -distances[kept]))
+        nearest.append(distances[kept].min())
+    scores = evaluate(run.dir, {"scoring.distance": "euclidean"}, predictions="rows.csv").metrics
+    assert scores["val/map"] == pytest.approx(np.mean(precisions))
+    assert scores["val/eer"] == pytest.approx(run.metrics["val/eer"], abs=1e-6)
+    assert [-float(row["score"]) for row in rows(tmp_path / "rows.csv")] == pytest.approx(nearest, abs=1e-4)
+    longer = [[1.0, 0]], [0], [[1, 0.5], [9, 0]], [0, 1]
+    assert [retrieval_scores(*longer, distance=each)["rank1"] for each in ("cosine", "euclidean")] == [0, 1]

@@ -64,4 +64,6 @@ def small(config, folder):
     overrides = {"data.root": folder, "data.batch_size": 8, "data.image_size": [32, 16], "model.pretrained": False}
     if config.model.name.startswith("iresnet"):
         overrides["model.name"] = "iresnet18"
+    if config.model.whiten:
+        overrides["model.name"] = "resnet18"
     return overrides, min((folder / "query").iterdir())

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from lightning_recipes.base.console import text_table
 from lightning_recipes.classification.confidence import MOST_CLASSES, Calibration, FlagLimit
-from lightning_recipes.classification.intervals import share_intervals
+from lightning_recipes.core.intervals import share_intervals
 from lightning_recipes.core.scoring import Records
 
 _RECALLS = np.array([*range(50, 800, 50), *range(800, 1000, 10), 995, 998, 999, 1000]) / 1000

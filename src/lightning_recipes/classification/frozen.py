@@ -1,7 +1,6 @@
 """A frozen network whose last layer is fitted to cached features."""
 
 from functools import cached_property
-from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,7 @@ from lightning_recipes.classification.data import ClassificationDataModule
 from lightning_recipes.classification.metrics import binary_cross_entropy
 from lightning_recipes.classification.module import ClassificationModule
 from lightning_recipes.classification.probe import choose_penalty, fit_linear, linear_head, set_head
-from lightning_recipes.data.sampling import ScoreBatchSampler, is_padding
-from lightning_recipes.networks.features import FeatureCache, concatenate, extract_features
+from lightning_recipes.networks.features import FeatureCache
 
 
 class FrozenModule(ClassificationModule):
@@ -61,25 +59,15 @@ class FrozenModule(ClassificationModule):
             raise RecipeError("head.fit needs a ClassificationDataModule: call trainer.fit(module, data).")
         if data.config.multi_label != self.multi_label:
             raise RecipeError("The module and the DataModule differ in multi_label.")
-        images = concatenate(ranks.gather(self._training_features(data)))
-        order = images["index"].argsort()
-        self._features, self._labels = images["features"][order], images["label"][order].long()
+        assert data.train_set is not None
+        images = data.features_of(data.train_set.without_augment(), self.features, ["label"])
+        self._features, self._labels = images["features"], images["label"].long()
         computed = sum(ranks.gather(self.cache.computed))
-        say(f"Features {computed:,} computed, {len(order) - computed:,} from the cache")
+        say(f"Features {computed:,} computed, {len(self._labels) - computed:,} from the cache")
         if not internals.next_step(self.trainer):
             set_head(
                 self.head, *ranks.run_on_rank_zero(lambda: self._fitted(data.config.balance, data.groups.get("train")))
             )
-
-    def _training_features(self, data: ClassificationDataModule) -> dict[str, Tensor]:
-        assert data.train_set is not None
-        samples = data.train_set.without_augment()
-        place = {"rank": self.global_rank, "world_size": self.trainer.world_size}
-        sampler = ScoreBatchSampler(len(samples), batch_size=data.score_batch_size(), **place)
-        batches = filterfalse(is_padding, data.loader(samples, sampler))
-        return extract_features(
-            lambda images: self.features(images.to(self.device)), batches, len(sampler), ["index", "label"]
-        )
 
     def _fitted(self, balance: float, groups: np.ndarray | None) -> tuple[Tensor, Tensor]:
         outputs, has_bias = self.head.out_features, self.head.bias is not None

@@ -18,7 +18,7 @@ from lightning_recipes.base.console import text_table
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.classification.calibration import outcomes_of, ranked_logits
 from lightning_recipes.classification.confidence import MOST_CLASSES, Calibration
-from lightning_recipes.classification.intervals import accuracy_interval
+from lightning_recipes.core.intervals import accuracy_interval
 from lightning_recipes.core.scoring import Columns, Records, compute_on_full_set
 from lightning_recipes.data.table import joined
 

@@ -2,9 +2,10 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -14,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 from typing_extensions import Self
 
-from lightning_recipes.base import internals
+from lightning_recipes.base import internals, ranks
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.workers import loader_workers, unchanged, worker_options
@@ -29,6 +30,7 @@ from lightning_recipes.data.sampling import (
     ScoreBatchSampler,
     TrainBatchSampler,
     chosen_seed,
+    is_padding,
     limited,
     per_device_batch,
 )
@@ -37,6 +39,7 @@ from lightning_recipes.data.splits.groups import group_hashes
 from lightning_recipes.data.splits.reader import Splits
 from lightning_recipes.data.splits.saved import READ_LIMIT, SavedSplit, TrainedOn
 from lightning_recipes.data.table import SampleTable, Sets
+from lightning_recipes.networks.features import Forward, concatenate, extract_features
 from lightning_recipes.schema.data import DataConfig
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.trust import remember, require_trust
@@ -177,6 +180,23 @@ class TaskDataModule(pl.LightningDataModule):
     def predict_dataloader(self) -> list[Iterable[Batch]]:
         """Returns the test set where one was read, and otherwise the validation set."""
         return self._scored_loaders("test" if self.scored_sets["test"] else "val")
+
+    def features_of(
+        self, samples: Samples, compute: Forward, keep: Sequence[str] = (), title: str = "Features"
+    ) -> dict[str, torch.Tensor]:
+        """Returns the `features` that `compute` gives for a whole set's images, and their `keep`, in the set's order.
+
+        Every rank calls it and does a part of the work.
+        """
+        rank, world_size = self._rank_and_world_size()
+        sampler = ScoreBatchSampler(len(samples), batch_size=self.score_batch_size(), rank=rank, world_size=world_size)
+        batches, device = filterfalse(is_padding, self.loader(samples, sampler)), self._device()
+        own = extract_features(
+            lambda images: compute(images.to(device)), batches, len(sampler), ["index", *keep], title
+        )
+        found = concatenate(ranks.gather(own))
+        order = found.pop("index").argsort()
+        return {key: values[order] for key, values in found.items()}
 
     def _scored_loaders(self, split: str) -> list[Iterable[Batch]]:
         rank, world_size = self._rank_and_world_size()

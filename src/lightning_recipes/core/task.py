@@ -43,6 +43,8 @@ class Task(ABC, Generic[C, F]):
     predict_options_type: ClassVar[type[PredictOptions]] = PredictOptions
     directions: ClassVar[dict[str, Literal["min", "max"]]]
     """Each metric that can be monitored, and which way is better."""
+    later_scores: ClassVar[Collection[str]] = ()
+    """Those of them that a later release added. A metric to which a user had given such a name keeps it."""
     for_training = True
     """It is false where a model is opened to be scored or used, so that no part of it may start afresh."""
     open_start: Callable[[], Predictor | None] | None = None
@@ -51,6 +53,8 @@ class Task(ABC, Generic[C, F]):
     def __init__(self, config: C) -> None:
         self.config = config.model_copy(deep=True)
         """The task's own copy, in which it may pin what the recipe left open, such as a weights tag."""
+        if taken := config.metrics.keys() & self.later_scores:
+            vars(self)["directions"] = {name: way for name, way in self.directions.items() if name not in taken}
 
     @classmethod
     def read_model_file(cls, path: Path) -> Checkpoint | None:

@@ -7,7 +7,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from bisect import bisect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate
@@ -45,16 +45,21 @@ def split_named(word: str) -> str | None:
     return SPLIT_WORDS.get(word.lower())
 
 
+def set_named(word: str, splits: Collection[str]) -> str | None:
+    """Returns the set that a word stands for. The names of a task's own `splits` stand for themselves."""
+    return SETS.get(word := word.lower(), word if word in splits else None)
+
+
 def sets_named(name: str) -> list[str]:
     """Returns the sets that the words of a name stand for, as `val` does in `ilsvrc12_val_lmdb`."""
     return [SETS[word] for word in re.findall("[a-z]+", name.lower()) if word in SETS]
 
 
-def split_of_table(path: Path, loosely: bool = False) -> str | None:
+def split_of_table(path: Path, loosely: bool = False, splits: Collection[str] = ()) -> str | None:
     """Returns the split that a table is named after, as `val_labels.csv` is, or loosely `Ebay_val.txt`."""
     if loosely:
         return named[0] if len(named := sets_named(path.stem)) == 1 else None
-    return SETS.get(re.sub(r"^labels[ _-]?|[ _-]?(labels|annotations|list|set|data)$", "", path.stem.lower()))
+    return set_named(re.sub(r"^labels[ _-]?|[ _-]?(labels|annotations|list|set|data)$", "", path.stem.lower()), splits)
 
 
 def is_image_name(name: str) -> bool:

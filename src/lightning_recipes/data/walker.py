@@ -35,6 +35,7 @@ from lightning_recipes.data.listing import (
     compile_pattern,
     image_files,
     leaves_out,
+    set_named,
     sets_named,
     split_of_table,
     spread,
@@ -366,7 +367,7 @@ class Walker(ABC):
                 table = replace(table, cameras=np.array(list(map(camera_number, values["camera"]))))
             table, words = replace(table, groups=values.get("group")), values.get("split", np.full(len(keep), split))
             for word in dict.fromkeys(words[keep]):
-                if len(named := sets_named(word)) == 1 and named[0] in self.splits:
+                if len(named := sets_named(word) or [word.lower()]) == 1 and named[0] in self.splits:
                     parts[named[0]].append(table.subset(keep & (words == word)))
                 else:
                     self.findings.notes.append(f"The split {word} is none of {', '.join(self.splits)}, so is left out.")
@@ -422,7 +423,7 @@ class Walker(ABC):
 
 def splits_among(folders: Sequence[str], splits: Sequence[str] = ("train", "val", "test")) -> dict[str, str]:
     """Returns the split of each folder that names one. `seg_train` does only beside `seg_test` or the like."""
-    found = {name: SETS.get(_FOLDER_EXTRAS.sub("", name.lower()), "") for name in folders}
+    found = {name: set_named(_FOLDER_EXTRAS.sub("", name.lower()), splits) or "" for name in folders}
     families: dict[str, dict[str, str]] = defaultdict(dict)
     for name in folders:
         for word in filter(SETS.__contains__, re.findall("[a-z]+", name.lower())):

@@ -139,9 +139,16 @@ def under_network_keys(network: nn.Module, weights: Weights) -> dict[str, Tensor
     return given if weights.description else in_loaded_names(network, given)
 
 
-def load_weights(network: nn.Module, weights: Weights, exclude: Sequence[str] = ()) -> None:
-    """Load strictly, but for the keys that `exclude` names, and list those."""
+def load_weights(
+    network: nn.Module, weights: Weights, exclude: Sequence[str] = (), optional: Sequence[str] = ()
+) -> None:
+    """Loads strictly, but for the keys that `exclude` names, and lists those.
+
+    `optional` holds the prefixes of layers that stay as they are if the file has nothing of them.
+    """
     wanted, given = network.state_dict(), under_network_keys(network, weights)
+    absent = tuple(prefix for prefix in optional if not any(key.startswith(prefix) for key in given))
+    given |= {key: value for key, value in wanted.items() if key.startswith(absent)}
     given |= fit_positions(network, given, weights.description.spec.size if weights.description else None)
     keys = list({**wanted, **given})
     for pattern in exclude:

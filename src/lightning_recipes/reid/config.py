@@ -11,6 +11,7 @@ from lightning_recipes.schema.section import Fraction, PathText, Replaceable, Se
 from lightning_recipes.schema.spec import ChannelMeans, ChannelStds, Interpolation
 from lightning_recipes.schema.usage import PREDICTORS, Needs, UsedBy, UsedByAll
 
+Distance = Literal["cosine", "euclidean"]
 AtLeastTwo = Annotated[int, Field(ge=2)]
 _TRIPLETS = Needs("without loss.triplet_weight", lambda keys: keys.triplet_weight)
 _RERANKS = Needs("without scoring.rerank=true", lambda keys: keys.rerank)
@@ -38,7 +39,7 @@ class ReidDataConfig(TableKeys, DataConfig):
 
 
 class ReidModelConfig(ModelConfig):
-    shared_keys: ClassVar[Any] = (*ModelConfig.shared_keys, "features", "neck")
+    shared_keys: ClassVar[Any] = (*ModelConfig.shared_keys, "features", "neck", "whiten")
 
     features: PositiveInt | None = None
     """The embedding's size, reached by a linear layer. By default the backbone's own."""
@@ -50,6 +51,14 @@ class ReidModelConfig(ModelConfig):
     """The stride of a ResNet's last kept stage. With 1, it does not halve the feature map."""
     variant: Literal["strong_baseline", "fast_reid", "torchreid_fc"] | None = None
     """Another library's form of the ResNet. `init_from` sets it for that library's weights."""
+    ibn: bool = False
+    """IBN-a: in a ResNet's first three stages, half of each block's first norm is an instance norm."""
+    non_local: bool = False
+    """Add fast-reid's non-local blocks to a ResNet's second and third stage."""
+    pooling: Literal["average", "gem"] | None = None
+    """`gem` pools by a generalised mean with a learnt power. By default that of `init_from`, or the average."""
+    whiten: bool = False
+    """Freeze the network, and fit a last layer that whitens its cached features within identities."""
 
 
 class ReidOptimizerConfig(OptimizerConfig):
@@ -111,6 +120,8 @@ class LossConfig(Replaceable):
 
 
 class ScoringConfig(Section):
+    distance: Annotated[Distance, UsedBy("evaluate", "export")] = "cosine"
+    """What ranks the gallery for rank-k, mAP and mINP. Error rates, re-ranking and `predict` use the cosine."""
     flip: bool = False
     """Average each image's embedding with its mirror image's, in scoring and in prediction."""
     rerank: bool = False
@@ -151,9 +162,11 @@ class ReidentifierOptions(PredictOptions):
     false_accept: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The share of strangers' images that may get an accepted match. It sets the column `accepted`."""
     calibration: PathText | None = None
-    """A JSON file from `evaluate`, whose scores set the threshold in place of the run's validation scores."""
+    """A JSON file from `evaluate`, whose scores set the threshold in place of the gallery's or the run's own."""
     append: bool = False
     """Add the images to the gallery that `output` names, and drop none of its own."""
+    per_identity: bool = False
+    """List each identity once, by its best image, so that `top_k` counts identities."""
 
 
 CONFIG = ReidConfig

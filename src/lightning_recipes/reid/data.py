@@ -26,13 +26,16 @@ from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.data.transforms import Transform, Transforms
 from lightning_recipes.reid.config import AugmentConfig, ReidDataConfig
-from lightning_recipes.reid.facts import ReidFacts, spec_for, whole_person
+from lightning_recipes.reid.facts import ReidFacts, name_checksum, spec_for, whole_person
 from lightning_recipes.reid.layouts.demo import write_people
 from lightning_recipes.reid.layouts.pairs import ListedPairs
 from lightning_recipes.reid.layouts.walker import DISTRACTOR, ReidSplits, image_numbers
 from lightning_recipes.reid.retrieval import Labels, has_match
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
+
+_MOST_REMEMBERED = 5_000
+"""The training identities that a checkpoint knows by name. Larger sets are not those that people enrol."""
 
 
 class ReidDataModule(SplitDataModule):
@@ -87,6 +90,7 @@ class ReidDataModule(SplitDataModule):
             self._transforms = Transforms(self.augment.transforms, transform)
             self._transforms.try_out(self.spec)
             self.facts.num_classes, self._batches = _head_rows(train, config), _batches(train, config)
+            self.facts.trained_identities = list(map(name_checksum, train.classes[:_MOST_REMEMBERED]))
             self._sizes.insert(0, f"{len(train.images):,} train images of {len(train.classes):,} identities")
         self.add_sets(source, sets)
 
@@ -95,6 +99,10 @@ class ReidDataModule(SplitDataModule):
 
     def samples(self, name: str, found: SampleTable) -> Samples:
         return TrainSamples(found, self.spec, self.augment, self._transforms) if name == "train" else self._scored[name]
+
+    def unaugmented_train_set(self) -> RetrievalSamples:
+        """Returns the training images as a set that is scored has them, with their cameras."""
+        return RetrievalSamples("train", self._found["train"], self.spec, self.config.cameras)
 
     def targets(self, train: SampleTable) -> np.ndarray:
         return train.labels

@@ -1,5 +1,8 @@
 """The facts that an embedding's checkpoint holds beside its weights: the identities, the input and the threshold."""
 
+import os
+import zlib
+
 from torch import nn
 
 from lightning_recipes.core.facts import Facts
@@ -16,6 +19,12 @@ class ReidFacts(Facts):
     """The identifier of the weights that are saved with these facts."""
     calibration: Calibration | None = None
     """The curves that turn a false-accept rate into a threshold, if the same weights were validated."""
+    trained_identities: list[int] | None = None
+    """The `name_checksum` of each identity that was trained on, where that is known."""
+
+
+def name_checksum(identity: str) -> int:
+    return zlib.crc32(os.fsencode(identity))
 
 
 def whole_person(base: InputSpec) -> InputSpec:

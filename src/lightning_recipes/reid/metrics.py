@@ -12,8 +12,16 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.reid.config import ScoringConfig
-from lightning_recipes.reid.retrieval import METRICS, Labels, Similarity, chunks, cosine_similarity, score
+from lightning_recipes.reid.config import Distance, ScoringConfig
+from lightning_recipes.reid.retrieval import (
+    METRICS,
+    Labels,
+    Similarity,
+    chunks,
+    cosine_similarity,
+    score,
+    similarity_by,
+)
 from lightning_recipes.reid.verification import (
     BINS,
     AllPairs,
@@ -36,8 +44,9 @@ def retrieval_scores(
     *,
     query_cameras: Any = None,
     gallery_cameras: Any = None,
+    distance: Distance = "cosine",
 ) -> dict[str, float]:
-    """Returns `rank1`, `rank5`, `rank10`, `map` and `minp` by cosine similarity, from tensors or arrays.
+    """Returns `rank1`, `rank5`, `rank10`, `map` and `minp` from tensors or arrays, by `cosine` or `euclidean`.
 
     Left out of a query's gallery are junk (identity -1) and images of its own identity and camera. Ties go to
     the earlier image. `count` is the queries scored, and `unmatched` those that have no possible match.
@@ -53,7 +62,8 @@ def retrieval_scores(
             raise RecipeError("Each embedding needs one identity and, where there are cameras, one camera.")
         features.append(torch.as_tensor(vectors).detach())
         labels.append(Labels(*(torch.as_tensor(values).numpy(force=True) for values in (identities, cameras))))
-    return score(cosine_similarity(*features), labels[0], labels[1])
+    distance = checked(ScoringConfig, {"distance": distance}).distance
+    return score(similarity_by(distance, *features), labels[0], labels[1])
 
 
 def label_table(
@@ -124,7 +134,8 @@ class RetrievalScores(_EmbeddingScores):
 
     def compute(self) -> dict[str, Tensor]:
         features, (queries, gallery, labels) = self._features(), sides_of(dim_zero_cat(self.labels))
-        scores = score(cosine_similarity(features[queries], features[gallery]), *labels, shared=self.shared)
+        similarity = similarity_by(self.scoring.distance, features[queries], features[gallery])
+        scores = score(similarity, *labels, shared=self.shared)
         if self.scoring.rerank and scores["count"]:
             reranked = score(
                 reranked_similarity(features.cpu(), queries, gallery, self.scoring), *labels, shared=self.shared

@@ -19,6 +19,7 @@ from lightning_recipes.core.optimization import Loss, parse_loss, with_own_rate
 from lightning_recipes.core.scoring import Columns, Records, compute_on_full_set
 from lightning_recipes.data.sampling import images_and_labels
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY
+from lightning_recipes.networks.features import unit_length
 from lightning_recipes.networks.layers import freeze
 from lightning_recipes.networks.probing import output_of
 from lightning_recipes.reid.config import HeadConfig, LossConfig, ReidModelConfig, ReidOptimizerConfig, ScoringConfig
@@ -34,7 +35,7 @@ from lightning_recipes.reid.metrics import (
     listed_pairs,
     stranger_curves,
 )
-from lightning_recipes.reid.networks import Embedder, build_embedder, default_spec, embed, find_backbone
+from lightning_recipes.reid.networks import Embedder, build_embedder, default_spec, find_backbone, over_views
 from lightning_recipes.reid.predictions import pair_columns, query_columns
 from lightning_recipes.reid.verification import Calibration, Curve, ModelId, pair_scores
 from lightning_recipes.schema.section import checked
@@ -120,8 +121,12 @@ class ReidModule(TaskModule):
             self.setup("fit")
 
     def forward(self, images: Tensor) -> Tensor:
-        """Returns embeddings of length 1."""
-        return embed(self.network, self.normalized(images), self.scoring_config.flip)
+        """Returns embeddings of length 1, or at their own length if they are scored by Euclidean distance."""
+        embeddings = self._embed(images)
+        return unit_length(embeddings) if self.scoring_config.distance == "cosine" else embeddings
+
+    def _embed(self, images: Tensor) -> Tensor:
+        return over_views(self.network, self.normalized(images), self.scoring_config.flip)
 
     # Training
 
@@ -213,7 +218,9 @@ class ReidModule(TaskModule):
         return {"calibration": _calibration(model, stranger_curves(records))}
 
     def prediction_columns(self, records: Records, samples: Any) -> Columns:
-        return (pair_columns if is_list(records) else query_columns)(records, samples)
+        if is_list(records):
+            return pair_columns(records, samples)
+        return query_columns(records, samples, self.scoring_config.distance)
 
     # Checkpoints
 
@@ -303,6 +310,8 @@ def _build(
     if isinstance(network, nn.Module):
         return network, spec or whole_person(InputSpec()), None
     model = checked(ReidModelConfig, {"name": network} if isinstance(network, str) else network, "model.")
+    if model.whiten:
+        raise RecipeError('model.whiten is fitted by a run, as in train("reid_frozen", {"data.root": ...}).')
     architecture = find_backbone(model)
     architecture.pin(model := model.model_copy())
     spec = InputSpec.model_validate(spec or default_spec(architecture))

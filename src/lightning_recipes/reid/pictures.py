@@ -4,9 +4,11 @@ import numpy as np
 
 from lightning_recipes.core.pictures import Chart, Gallery, Picture, Tile, scored_samples, tile, training_samples
 from lightning_recipes.core.scoring import Records
+from lightning_recipes.reid.config import Distance
 from lightning_recipes.reid.data import PairSamples, ReidDataModule, RetrievalSamples, TrainSamples
 from lightning_recipes.reid.metrics import histograms, listed_pairs
 from lightning_recipes.reid.module import ReidModule
+from lightning_recipes.reid.retrieval import similarity_by
 
 _QUERIES, _MATCHES = 8, 8
 _PAIRS = 4
@@ -22,7 +24,7 @@ def pictures(module: ReidModule, data: ReidDataModule) -> list[Picture]:
         if not records["embedding"].isfinite().all():
             continue
         if isinstance(samples, RetrievalSamples):
-            found.append(_ranked(samples, records))
+            found.append(_ranked(samples, records, module.scoring_config.distance))
         elif isinstance(samples, PairSamples):
             found.append(_hardest(samples, records))
         found.append(_distributions(records))
@@ -46,19 +48,21 @@ def _tile(samples: RetrievalSamples | PairSamples, index: int, text: str, right:
     return tile(samples.sample(index, 0)["image"], f"{text}\n{samples.path(index)}", right)
 
 
-def _ranked(samples: RetrievalSamples, records: Records) -> Gallery:
+def _ranked(samples: RetrievalSamples, records: Records, distance: Distance) -> Gallery:
     """Shows queries at even spaces through the set, so that the choice flatters nothing."""
     queries, indices, rows = records["is_query"].nonzero()[:, 0], records["index"].tolist(), []
+    similarity = similarity_by(distance, records["embedding"], records["embedding"])
     for query in queries[np.unique(np.linspace(0, len(queries) - 1, _QUERIES).astype(int))]:
         same = records["label"] == records["label"][query]
         allowed = (records["in_gallery"] & ~(same & (records["camera"] == records["camera"][query]))).nonzero()[:, 0]
-        scores, places = (records["embedding"] @ records["embedding"][query])[allowed].topk(min(_MATCHES, len(allowed)))
+        scores, places = similarity(slice(query, query + 1))[0, allowed].topk(min(_MATCHES, len(allowed)))
         found = zip(allowed[places], scores, strict=True)
         matches = [_tile(samples, indices[at], f"{score:.2f}", bool(same[at])) for at, score in found]
         rows.append([_tile(samples, indices[query], "query"), *matches])
     folders = " and ".join(dict.fromkeys(str(files.folder) for files in (samples.query_files, samples.gallery_files)))
+    measure = "cosine" if distance == "cosine" else "negated distance"
     note = (
-        f"Best first, with their cosine and their path in {folders}. A solid green frame is the same identity, a "
+        f"Best first, with their {measure} and their path in {folders}. A solid green frame is the same identity, a "
         "dashed red one another."
     )
     return Gallery(title="Queries and their matches", note=note, rows=rows)

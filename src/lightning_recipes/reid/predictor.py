@@ -1,13 +1,14 @@
 """A trained embedding, ready to use, and what the `predict` command writes with it: a gallery or matches."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from threading import Lock
 
 import numpy as np
 import torch
+from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor, nn
 
 from lightning_recipes.base.cache import file_stamp
@@ -21,6 +22,7 @@ from lightning_recipes.core.writing import TABLE, VECTORS, Journal, WriteJob, em
 from lightning_recipes.data.images import ImageSource
 from lightning_recipes.data.listing import FileList
 from lightning_recipes.data.scanning import warn_of_conversion
+from lightning_recipes.networks.features import unit_length
 from lightning_recipes.networks.probing import output_of
 from lightning_recipes.reid.config import ReidentifierOptions, ScoringConfig
 from lightning_recipes.reid.facts import ReidFacts, model_id_for
@@ -33,13 +35,15 @@ from lightning_recipes.reid.gallery.gallery import (
     gallery_images,
     identities_of,
     is_saved_gallery,
+    require_images,
     search,
     usable_entries,
 )
 from lightning_recipes.reid.gallery.search import Embedding, Match, find_matches, identity_sizes
 from lightning_recipes.reid.gallery.storage import Entries, Saved, Vectors
-from lightning_recipes.reid.networks import embed
-from lightning_recipes.reid.verification import CALIBRATING, read_calibration
+from lightning_recipes.reid.gallery.strangers import FEWEST_IDENTITIES, OwnStrangers
+from lightning_recipes.reid.networks import over_views
+from lightning_recipes.reid.verification import CALIBRATING, FEWEST_ERRORS, Threshold, read_calibration
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 
@@ -58,9 +62,11 @@ class Reidentifier(Predictor):
         self.scoring, self.features = scoring, output_of(network, spec).shape[1]
         self.model_id = model_id_for(network, spec, scoring.flip, facts.model_id if facts else None)
         self._calibration = facts.calibration if facts else None
+        self._trained = facts.trained_identities if facts else None
+        self._is_calibrated = False
 
     def forward(self, images: Tensor) -> Tensor:
-        return embed(self.network, self.normalize(images), self.scoring.flip)
+        return unit_length(over_views(self.network, self.normalize(images), self.scoring.flip))
 
     def onnx_form(self) -> OnnxForm:
         return OnnxForm("embeddings", {"model_id": self.model_id, "calibration": self._calibration})
@@ -78,23 +84,26 @@ class Reidentifier(Predictor):
         gallery: str | os.PathLike[str] | IdentityGallery | Iterable[ImageSource],
         top_k: int = 10,
         false_accept: float | None = None,
+        per_identity: bool = False,
     ) -> list[list[Match]]:
         """Return each query's best matches in a saved gallery, a folder or some images. A file never matches itself."""
         checked(ReidentifierOptions, {"top_k": top_k, "false_accept": false_accept})
         if isinstance(gallery, str | os.PathLike):
-            return IdentityGallery.open(gallery, self).match(queries, top_k, false_accept)
+            return IdentityGallery.open(gallery, self).match(queries, top_k, false_accept, per_identity)
         if isinstance(gallery, IdentityGallery):
             if (maker := gallery.model.model_id) != self.model_id:
                 raise RecipeError(f"The gallery was made by {maker.contrast(self.model_id)}.")
-            return gallery.match(queries, top_k, false_accept)
+            return gallery.match(queries, top_k, false_accept, per_identity)
         images = as_list(gallery)
         paths, unknown = [str(path_of(image) or "") for image in images], [""] * len(images)
         entries = Entries(Vectors.of(embed_all(self, images).numpy()), paths, unknown, unknown)
-        return search(self, entries, queries, top_k, false_accept)
+        require_images(entries)
+        threshold = None if false_accept is None else self.threshold(false_accept, identity_sizes(unknown))
+        return search(self, entries, queries, top_k, threshold)
 
     def calibrate(self, scores: str | os.PathLike[str]) -> None:
-        """Take thresholds from the set that `evaluate` scored into this JSON file, not from the run's validation."""
-        self._calibration = read_calibration(absolute(scores))
+        """Take thresholds from the set that `evaluate` scored into this JSON file, and from nothing else."""
+        self._calibration, self._is_calibrated = read_calibration(absolute(scores)), True
 
     def threshold(self, false_accept: float, sizes: Sequence[int] | np.ndarray = (1,)) -> float:
         """Return the cosine that this share of strangers reach, where the identities have so many images each.
@@ -114,12 +123,32 @@ class Reidentifier(Predictor):
             )
         return calibration.threshold(false_accept, np.asarray(sizes))
 
+    def threshold_finder(self, identities: Sequence[str], false_accept: float) -> Callable[[Entries], Threshold]:
+        """Returns what finds a gallery's threshold. It raises at once if nothing can, before any image is embedded.
+
+        The gallery's own identities are asked first, since they look more like its strangers than a validation set.
+        """
+        checked(ReidentifierOptions, {"false_accept": false_accept})
+        is_chosen = self._is_calibrated or is_overridden("threshold", self, Reidentifier)
+        # An older run does not say whom it was trained on, so a gallery's own identities might flatter it.
+        asks_gallery = not (is_chosen or (self._trained is None and self._calibration))
+        if asks_gallery and (own := OwnStrangers(identities, set(self._trained or ()), false_accept)).are_enough:
+            return own.threshold
+        try:
+            cosine = self.threshold(false_accept, sizes := identity_sizes(identities))
+        except RecipeError as error:
+            enough = f"{FEWEST_IDENTITIES} identities and about {FEWEST_ERRORS / false_accept:,.0f} images"
+            other = f" A gallery sets its own threshold once it has {enough} that were not trained on."
+            raise RecipeError(f"{error}{other if asks_gallery else ''}") from None
+        pairs = self._calibration.curves[0].independent if self._calibration else None
+        return lambda _: Threshold(cosine, false_accept, "the validation scores", pairs / len(sizes) if pairs else None)
+
     def write(self, files: FileList, output: Path, options: ReidentifierOptions, job: WriteJob | None = None) -> None:
         job = job or WriteJob(overwrite=True)
         if options.calibration and options.false_accept is None:
             raise RecipeError("calibration turns a rate into a threshold, so it needs false_accept=X.")
         if options.gallery is None:
-            for key in sorted({"top_k", "false_accept"} & options.model_fields_set):
+            for key in sorted({"top_k", "false_accept", "per_identity"} & options.model_fields_set):
                 raise RecipeError(f"{key} is for matches, so it needs gallery=DIR.")
             folder = output_folder(output, "a folder for embeddings.npy and paths.csv. For matches, add gallery=DIR")
             _enrol(self, files, folder, job, options.append)
@@ -234,7 +263,9 @@ def _write_matches(
         files, label_file = gallery_images(source)
         warn_of_conversion(files, model.spec.pixel_range)
         identities = identities_of(files, label_file)
-    threshold, paths = _threshold(model, options, identities), list(map(str, files))
+    paths, rate = list(map(str, files)), options.false_accept
+    if rate:
+        model.threshold_finder(identities, rate)  # It may refuse the rate.
     images, rows = _gallery_then_queries(queries, files)
     with model.journaled(images, target, job) as journal:
         vectors, read = Vectors.of(_JournalTable(journal, len(images), model.features)), journal.finished()
@@ -243,7 +274,10 @@ def _write_matches(
         job.require_some(min(len(gallery), len(usable)))
         asked = [str(queries[at]) for at in usable]
         features = torch.from_numpy(vectors[rows[usable]])
-        found = find_matches(features, asked, gallery, options.top_k, threshold, model.scoring)
+        if threshold := model.threshold_finder(gallery.identities, rate)(gallery) if rate else None:
+            say(str(threshold))
+        cosine = threshold.cosine if threshold else None
+        found = find_matches(features, asked, gallery, options.top_k, cosine, model.scoring, options.per_identity)
         lines = (
             [query, rank, match.path, f"{match.score:.6f}", match.identity, _ACCEPTED[match.accepted]]
             for query, matches in zip(asked, found, strict=True)
@@ -251,17 +285,6 @@ def _write_matches(
         )
         with outputs.writing():
             write_csv(target, _MATCH_COLUMNS, lines)
-
-
-def _threshold(model: Reidentifier, options: ReidentifierOptions, identities: list[str]) -> float | None:
-    if options.false_accept is None:
-        return None
-    threshold = model.threshold(options.false_accept, identity_sizes(identities))
-    say(
-        f"Accepting a cosine of {threshold:.3f} or more, which a share of {options.false_accept:g} of strangers are "
-        f"expected to reach in this gallery of {len(identities):,} images."
-    )
-    return threshold
 
 
 def _gallery_then_queries(queries: FileList, gallery: FileList) -> tuple[list[Path], np.ndarray]:

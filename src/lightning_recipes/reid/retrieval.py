@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_recipes.base import ranks
+from lightning_recipes.reid.config import Distance
 
 METRICS = ("rank1", "rank5", "rank10", "map", "minp")
 
@@ -42,6 +43,15 @@ def own_chunks(count: int, width: int, shared: bool) -> list[slice]:
     """Returns the chunks, or this rank's part of them if `shared`. They are the same on any number of ranks."""
     spans = chunks(count, width)
     return spans[ranks.rank() :: ranks.world_size()] if shared else spans
+
+
+def similarity_by(distance: Distance, queries: Tensor, gallery: Tensor) -> Similarity:
+    """Returns the cosines, or the negated Euclidean distances."""
+    if distance == "cosine":
+        return cosine_similarity(queries, gallery)
+    # The squares that the distance is computed from would lose its digits far from the origin.
+    known = gallery.float() - (centre := gallery.float().mean(0))
+    return lambda span: torch.cdist(queries[span].float() - centre, known).neg_()
 
 
 def cosine_similarity(queries: Tensor, gallery: Tensor) -> Similarity:

@@ -20,18 +20,19 @@ from lightning_recipes.data.sampling import per_device_batch
 from lightning_recipes.networks.architecture import find_for_recipe
 from lightning_recipes.networks.hub import spec_of_file
 from lightning_recipes.networks.layers import is_named
+from lightning_recipes.networks.onnx_files import OnnxNetwork
 from lightning_recipes.networks.weights import Weights, load_weights
+from lightning_recipes.reid.architectures.changes import GeneralizedMean, NonLocal
+from lightning_recipes.reid.architectures.foreign import ForeignWeights, added_layers, recognise_foreign
 from lightning_recipes.reid.config import ReidConfig, ReidentifierOptions
 from lightning_recipes.reid.facts import ReidFacts, spec_for
 from lightning_recipes.reid.gallery.gallery import is_label_file, listed_images
 from lightning_recipes.reid.networks import (
     Embedder,
-    ForeignWeights,
     build_embedder,
     default_spec,
     find_backbone,
     for_backbone,
-    recognise_foreign,
 )
 from lightning_recipes.reid.predictor import Reidentifier
 from lightning_recipes.reid.retrieval import METRICS
@@ -50,12 +51,10 @@ class Reid(Task[ReidConfig, ReidFacts]):
     facts_type = ReidFacts
     predict_options_type = ReidentifierOptions
     directions = {name: "min" if name == "eer" else "max" for name in (*METRICS, "accuracy", "tar", "eer")}
+    later_scores = ("accuracy", "tar", "eer")
 
     def __init__(self, config: ReidConfig) -> None:
         super().__init__(config)
-        # A user's metric that had one of the newer names keeps it.
-        taken = {"accuracy", "tar", "eer"} & config.metrics.keys()
-        vars(self)["directions"] = {name: way for name, way in self.directions.items() if name not in taken}
         self.architecture = find_for_recipe(self.config, find_backbone)
         self.architecture.pin(self.config.model)
 
@@ -87,11 +86,23 @@ class Reid(Task[ReidConfig, ReidFacts]):
 
     def initial_spec(self) -> InputSpec:
         """Takes the preprocessing from another library's weights, and puts their network's form into the config."""
+        model, weights = self.config.model, self.initial_weights
+        if weights and not model.target:
+            for key in added_layers(weights.tensors):
+                setattr(model, key, True)
+            saved = weights.description.config.get("model", {}) if weights.description else {}
+            model.pooling = model.pooling or saved.get("pooling")
         if not (foreign := self._foreign):
             return super().initial_spec()
-        model = self.config.model
         model.variant, model.features = model.variant or foreign.variant, model.features or foreign.features
         say(f"Note     init_from is read in the layout of {foreign.library}, without its classifier.")
+        if foreign.power is None and model.non_local and not model.pooling:
+            warn(
+                "The file does not show its pooling. fast-reid's AGW, which has non-local blocks too, uses GeM with a "
+                "power of 3, and so does this network. If these weights pool otherwise, set model.pooling=average."
+            )
+        if foreign.power is not None or model.non_local:
+            model.pooling = model.pooling or "gem"
         if model.last_stride != foreign.last_stride:
             warn(
                 f"{foreign.library} trains such a network with model.last_stride={foreign.last_stride}, and here it "
@@ -113,6 +124,9 @@ class Reid(Task[ReidConfig, ReidFacts]):
             saved_split=self.saved_split(splits, saved),
             seed=config.seed,
         )
+        if data.facts.trained_identities and (origin := self.origin_facts):
+            earlier = origin.get("trained_identities") or ()
+            data.facts.trained_identities = sorted({*data.facts.trained_identities, *earlier})
         is_demo = (config.data.root or "").startswith("demo:")
         chooses = saved is None and config.checkpointing.best == "monitor"  # An opened model chooses nothing.
         if data.validates_on_benchmark and chooses and not is_demo:
@@ -152,6 +166,8 @@ class Reid(Task[ReidConfig, ReidFacts]):
                 f"Triplets are mined within a pass, and one of {size} images does not hold two or more whole "
                 f"identities of {each}. Lower trainer.accumulate_grad_batches."
             )
+        if config.model.whiten:  # Nothing else is trained.
+            self.check_scorable(ReidFacts())
         if config.monitor.endswith("_reranked") and not config.scoring.rerank:
             raise RecipeError(f"monitor={config.monitor} needs scoring.rerank=true.")
 
@@ -175,45 +191,43 @@ class Reid(Task[ReidConfig, ReidFacts]):
         return any(".backbone." in f".{key}" for key in keys)
 
     def load_initial_weights(self, network: nn.Module, weights: Weights) -> None:
-        """Loads the weights. A classifier's go into the backbone."""
+        """Loads the weights. A classifier's go into the backbone, and a layer that the file cannot have starts new."""
         assert isinstance(network, Embedder)
-        if self._foreign:
-            self._load_foreign(network, weights, self._foreign)
-        elif self._starts_from_embedder():
-            load_weights(network, weights, self.config.init_exclude)
-        else:
-            load_weights(network.backbone, for_backbone(weights, network.backbone), self.config.init_exclude)
-
-    def _load_foreign(self, network: Embedder, weights: Weights, foreign: ForeignWeights) -> None:
-        """Loads another library's weights.
-
-        A layer that the file lacks starts afresh, and so does a neck that follows it.
-        """
-        tensors = for_backbone(replace(weights, tensors=foreign.tensors), network).tensors
-        fresh = [name for name in ("project.", "neck.") if not any(key.startswith(name) for key in tensors)]
-        fresh += ["neck."] * bool(self.config.model.features and not foreign.features)
-        tensors = {key: value for key, value in tensors.items() if not key.startswith(tuple(fresh))}
-        tensors |= {key: value for key, value in network.state_dict().items() if key.startswith(tuple(fresh))}
-        # Commands that were written to leave the classifier out still work.
-        exclude = [pattern for pattern in self.config.init_exclude if not is_named("classifier.weight", [pattern])]
-        load_weights(network, replace(weights, tensors=tensors), exclude)
+        target: nn.Module = network
+        exclude, fresh = self.config.init_exclude, ["whiten."]
+        if foreign := self._foreign:
+            tensors = for_backbone(replace(weights, tensors=foreign.tensors), network).tensors
+            if foreign.power is not None:
+                tensors[next(iter(_layers(network, GeneralizedMean)), "pool.") + "p"] = foreign.power
+            if self.config.model.features and not foreign.features:  # Then the neck follows another layer.
+                tensors = {key: value for key, value in tensors.items() if not key.startswith("neck.")}
+            weights, fresh = replace(weights, tensors=tensors), [*fresh, "project.", "neck."]
+            # Commands that were written to leave the classifier out still work.
+            exclude = [pattern for pattern in exclude if not is_named("classifier.weight", [pattern])]
+        elif not self._starts_from_embedder():
+            target, weights = network.backbone, for_backbone(weights, network.backbone)
+        load_weights(target, weights, exclude, [*fresh, *_layers(target, NonLocal | GeneralizedMean)])
 
     def network(self, spec: InputSpec, facts: ReidFacts, *, pretrained: bool) -> Embedder:
         return build_embedder(self.config.model, spec, pretrained=pretrained)
 
     def module(self, network: nn.Module, spec: InputSpec, facts: ReidFacts, *, training: bool) -> ReidModule:
+        from lightning_recipes.reid.frozen import FrozenReidModule
         from lightning_recipes.reid.module import ReidModule
 
         config = self.config
+        if config.scoring.distance == "euclidean" and isinstance(network, OnnxNetwork):
+            warn("An export's embeddings have length 1, so scoring.distance=euclidean ranks them as the cosine does.")
         settings = {
             "head": config.head,
             "loss": config.loss if training else None,
             "scoring": config.scoring,
             **self.module_arguments(),
         }
-        module = self.module_class(ReidModule)(network, facts.num_classes, spec=spec, **settings)
+        kind = self.module_class(FrozenReidModule if config.model.whiten else ReidModule)
+        module = kind(network, facts.num_classes, spec=spec, **settings)
         module.head_in_checkpoint = False  # A run keeps it in shards. Set here, so that it is no hyperparameter.
-        module.saved_model_id = facts.model_id
+        module.saved_model_id, module.network_config = facts.model_id, config.model
         return module
 
     def pictures(self, module: ReidModule, data: ReidDataModule) -> list[Picture]:
@@ -223,6 +237,11 @@ class Reid(Task[ReidConfig, ReidFacts]):
 
     def predictor(self, network: nn.Module, spec: InputSpec, facts: ReidFacts) -> Reidentifier:
         return Reidentifier(network, spec, self.config.scoring, facts)
+
+
+def _layers(network: nn.Module, kind: Any) -> list[str]:
+    """Returns the prefix of the keys of each layer of this kind."""
+    return [f"{name}." for name, layer in network.named_modules() if isinstance(layer, kind)]
 
 
 TASK = Reid

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lightning_recipes.base import ranks
 from lightning_recipes.base.errors import RecipeError, refuse_newer
 from lightning_recipes.base.text import read_json
+from lightning_recipes.core.intervals import exact_interval
 from lightning_recipes.networks.checkpoints import checksum
 from lightning_recipes.reid.retrieval import JUNK, Labels, Similarity, own_chunks
 from lightning_recipes.schema.spec import InputSpec
@@ -222,20 +223,44 @@ def _is_weight(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
+@dataclass(frozen=True)
+class Threshold:
+    """The cosine for a false-accept rate, and how well its evidence fixes that rate."""
+
+    cosine: float
+    false_accept: float
+    evidence: str
+    trials: float | None = None
+    """The number of independent strangers that the evidence is worth, if that is known."""
+
+    def __str__(self) -> str:
+        text = (
+            f"Accepting a cosine of {self.cosine:.3f} or more, which a share of {self.false_accept:g} of strangers are "
+            f"expected to reach, going by {self.evidence}."
+        )
+        if not self.trials:
+            return text
+        low, high = exact_interval(self.false_accept, self.trials)
+        return f"{text} The true share may be from {low:.2g} to {high:.2g} (95%), for strangers who are like those."
+
+
 class Curve(BaseModel):
     """Trials of a query against `images` images of another identity: `reached[i]` of them had `cosines[i]` or more."""
 
     images: PositiveInt
     cosines: list[float] = Field(min_length=1)
     reached: list[int] = Field(min_length=1)
+    independent: int | None = None
+    """The pairs of identities behind the trials. Trials of one pair tend to stand or fall together."""
 
     @classmethod
-    def of(cls, images: int, histogram: np.ndarray) -> "Curve":
+    def of(cls, images: int, histogram: np.ndarray, independent: int) -> "Curve":
         """The points lie closest among the highest cosines, where thresholds fall."""
         reached = np.concatenate([[0], histogram[::-1].cumsum()])
         points = np.unique(reached.searchsorted(np.geomspace(1, reached[-1], _MOST_POINTS).round()))
         points = np.concatenate([points[:1] - 1, points])[::-1]
-        return cls(images=images, cosines=_EDGES[BINS - points].tolist(), reached=reached[points].tolist())
+        cosines = _EDGES[BINS - points].tolist()
+        return cls(images=images, cosines=cosines, reached=reached[points].tolist(), independent=independent)
 
     def share(self, thresholds: np.ndarray) -> np.ndarray:
         return np.interp(thresholds, self.cosines, self.reached) / self.reached[0]
@@ -287,7 +312,7 @@ def read_calibration(path: Path) -> Calibration:
 
 def curves_of_list(different: np.ndarray) -> list[Curve]:
     """Make the curve from the cosines of a list's pairs of different identities."""
-    return [Curve.of(1, np.bincount(bin_of(different), minlength=BINS))] if len(different) else []
+    return [Curve.of(1, np.bincount(bin_of(different), minlength=BINS), len(different))] if len(different) else []
 
 
 def curves_of_set(pairs: AllPairs) -> list[Curve]:
@@ -298,7 +323,10 @@ def curves_of_set(pairs: AllPairs) -> list[Curve]:
             for histogram, (first, second, owners) in zip(counts, levels if identity != JUNK else (), strict=False):
                 best = np.maximum(best[first], best[second])
                 np.add.at(histogram, bin_of(best[owners != identity]), 1)
-    return [Curve.of(2**level, histogram) for level, histogram in enumerate(pairs.total(counts)) if histogram.any()]
+    asking, known = (set(side.identities.tolist()) - {JUNK} for side in (pairs.queries, pairs.gallery))
+    both = len(asking & known)  # Pairs of these are tried from each side, and none against itself.
+    independent = len(asking) * len(known) - both * (both + 1) // 2
+    return [Curve.of(2**level, each, independent) for level, each in enumerate(pairs.total(counts)) if each.any()]
 
 
 def _groups(identities: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:

@@ -18,7 +18,7 @@ from lightning_recipes.base.errors import format_truncated
 from lightning_recipes.base.paths import slashed
 from lightning_recipes.data.findings import Findings, Report
 from lightning_recipes.data.labels.tables import LabelFile
-from lightning_recipes.data.listing import SETS, FileList, image_files, leaves_out
+from lightning_recipes.data.listing import FileList, image_files, leaves_out, set_named
 from lightning_recipes.data.table import JOINER, ReadOptions, SampleTable, camera_number, listed
 
 LabelFiles = Mapping[str | None, LabelFile]
@@ -203,7 +203,8 @@ class TableFiller:
         is_left_out = leaves_out(self.options.leave_out)
         needs_label = kind in ("label", "identity") and not self.options.multi_label
         for row, written in enumerate(file.columns["path"]):
-            split, found = SETS.get(splits[row].lower()) if splits else named, matcher.candidates(written, start)
+            split = set_named(splits[row], self.splits) if splits else named
+            found = matcher.candidates(written, start)
             if len(found) > 1:
                 found = list(filterfalse(is_left_out, found)) or found
                 own = [name for name in found if split and self._home(name) == split]

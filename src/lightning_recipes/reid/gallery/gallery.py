@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -36,9 +36,9 @@ from lightning_recipes.data.listing import (
 from lightning_recipes.data.table import ReadOptions
 from lightning_recipes.reid.config import ReidentifierOptions, ScoringConfig
 from lightning_recipes.reid.gallery import storage
-from lightning_recipes.reid.gallery.search import SAME_IMAGE, Embedding, Match, find_matches, identity_sizes
+from lightning_recipes.reid.gallery.search import SAME_IMAGE, Embedding, Match, find_matches
 from lightning_recipes.reid.gallery.storage import TABLE, Entries, Saved, Vectors
-from lightning_recipes.reid.verification import ModelId
+from lightning_recipes.reid.verification import ModelId, Threshold
 from lightning_recipes.schema.section import checked
 
 Images = ImageSource | Embedding | Iterable[ImageSource | Embedding]
@@ -58,7 +58,7 @@ class Embedder(Protocol):
 
     def outputs(self, images: Iterable[ImageSource]) -> Iterator[Tensor]: ...
 
-    def threshold(self, false_accept: float, sizes: np.ndarray) -> float: ...
+    def threshold_finder(self, identities: Sequence[str], false_accept: float) -> Callable[[Entries], Threshold]: ...
 
 
 class IdentityGallery:
@@ -152,11 +152,21 @@ class IdentityGallery:
 
     def threshold(self, false_accept: float) -> float:
         """Return the cosine that this share of strangers reach with their best match in this gallery."""
-        return self.model.threshold(false_accept, identity_sizes(_require_images(self._entries).identities))
+        entries = require_images(self._entries)
+        return self.model.threshold_finder(entries.identities, false_accept)(entries).cosine
 
-    def match(self, queries: Images, top_k: int = 10, false_accept: float | None = None) -> list[list[Match]]:
-        """Return each query's best matches, best first. A file never matches itself."""
-        return search(self.model, self._entries, queries, top_k, false_accept)
+    def match(
+        self, queries: Images, top_k: int = 10, false_accept: float | None = None, per_identity: bool = False
+    ) -> list[list[Match]]:
+        """Return each query's best matches, best first. A file never matches itself.
+
+        With `per_identity`, each identity comes once, by its best image.
+        """
+        entries, threshold = (
+            require_images(self._entries),
+            None if false_accept is None else self.threshold(false_accept),
+        )
+        return search(self.model, entries, queries, top_k, threshold, per_identity)
 
     def save(self, folder: _PathLike | None = None, *, overwrite: bool = False) -> Path:
         """Write it, by default where it was opened or last saved. Only a gallery is replaced, unless `overwrite`.
@@ -182,15 +192,14 @@ class IdentityGallery:
 
 
 def search(
-    model: Embedder, gallery: Entries, queries: Images, top_k: int, false_accept: float | None
+    model: Embedder, gallery: Entries, queries: Images, top_k: int, threshold: float | None, per_identity: bool = False
 ) -> list[list[Match]]:
-    top_k, gallery = checked(ReidentifierOptions, {"top_k": top_k}).top_k, _require_images(gallery)
-    threshold = None if false_accept is None else model.threshold(false_accept, identity_sizes(gallery.identities))
-    given = _as_images(queries)
-    return list(find_matches(embed_all(model, given), _paths(given), gallery, top_k, threshold, model.scoring))
+    top_k, given = checked(ReidentifierOptions, {"top_k": top_k}).top_k, _as_images(queries)
+    vectors = embed_all(model, given)
+    return list(find_matches(vectors, _paths(given), gallery, top_k, threshold, model.scoring, per_identity))
 
 
-def _require_images(entries: Entries) -> Entries:
+def require_images(entries: Entries) -> Entries:
     if not len(entries):
         raise RecipeError("The gallery holds no images.")
     return entries

@@ -50,11 +50,38 @@ def identity_sizes(identities: Sequence[str]) -> np.ndarray:
 
 
 def find_matches(
-    queries: Tensor, paths: Sequence[str], gallery: Entries, top_k: int, threshold: float | None, scoring: ScoringConfig
+    queries: Tensor,
+    paths: Sequence[str],
+    gallery: Entries,
+    top_k: int,
+    threshold: float | None,
+    scoring: ScoringConfig,
+    per_identity: bool = False,
 ) -> Iterator[list[Match]]:
     """Yield each query's matches, best first, but for its own file. `paths` are the queries'."""
+    # At worst the largest identities come first, with all their images.
+    ahead = np.sort(identity_sizes(gallery.identities))[::-1][: top_k - 1].sum() if per_identity else top_k - 1
+    count = int(ahead) + 2
+    # Re-ranking takes the other queries into account.
+    for span in [slice(None)] if scoring.rerank else chunks(len(queries), count):
+        for ranking in _rankings(queries[span], paths[span], gallery, count, scoring):
+            best: dict[object, Match] = {}
+            for at, score, cosine in ranking:
+                identity, path = gallery.identities[at] or None, gallery.paths[at]
+                if (key := identity if per_identity and identity else at) not in best:
+                    accepted = None if threshold is None else cosine >= threshold
+                    best[key] = Match(at, Path(path) if path else None, score, identity, accepted)
+                if len(best) == top_k:
+                    break
+            yield list(best.values())
+
+
+def _rankings(
+    queries: Tensor, paths: Sequence[str], gallery: Entries, count: int, scoring: ScoringConfig
+) -> Iterator[list[tuple[int, float, float]]]:
+    """Yield the position, score and cosine of each query's `count` best images, and leave out its own file."""
     with full_precision(queries.device):
-        scores, positions = nearest_rows(queries, gallery.vectors, top_k + 1)
+        scores, positions = nearest_rows(queries, gallery.vectors, count)
         if not (scores < 1.1).all():
             raise RecipeError("Some cosines are out of range: the model has diverged, or the gallery is damaged.")
         found = zip(paths, scores.numpy(), positions.numpy(), strict=True)
@@ -63,17 +90,7 @@ def find_matches(
         if scoring.rerank and len(queries):
             scores, positions, cosines = _reranked(queries, own, gallery, positions.shape[1], scoring)
     for itself, *row in zip(own, positions, scores, cosines, strict=True):
-        yield [
-            Match(
-                at,
-                Path(path) if (path := gallery.paths[at]) else None,
-                score,
-                gallery.identities[at] or None,
-                None if threshold is None else cosine >= threshold,
-            )
-            for at, score, cosine in zip(*(each.tolist() for each in row), strict=True)
-            if at != itself
-        ][:top_k]
+        yield [match for match in zip(*(each.tolist() for each in row), strict=True) if match[0] != itself]
 
 
 def _own_position(gallery: Entries, path: str, cosines: np.ndarray, positions: np.ndarray) -> int:

@@ -29,7 +29,7 @@ from lightning_recipes.base.system import CAN_REPLACE_OPEN_FILES
 from lightning_recipes.base.text import to_json, unescaped, write_text
 from lightning_recipes.core.writing import TABLE, VECTORS, holds_embeddings, write_embeddings
 from lightning_recipes.data.listing import spread
-from lightning_recipes.reid.verification import ModelId
+from lightning_recipes.reid.verification import ModelId, Threshold
 
 FORMAT_VERSION = 1
 MANIFEST = "gallery.json"
@@ -98,6 +98,8 @@ class Entries:
     identities: list[str]
     stamps: list[str]
     """The `file_stamp` of each image's file, by which a later run knows that it is the same."""
+    thresholds: dict[float, Threshold] = field(default_factory=dict, init=False, compare=False)
+    """Those that its own identities gave, by rate. Finding one is too slow to repeat for each frame of a video."""
 
     @classmethod
     def empty(cls, width: int) -> "Entries":

@@ -40,10 +40,17 @@ _MSMT_NAME = re.compile(r"\d+_\d+_(\d+)_")
 
 
 class IdentityWalker(Walker):
-    kind, splits = "identity", ("train", "val", "test", "query", "gallery")
+    kind, splits = "identity", ("train", "val", "test", "query", "gallery", "database")
 
     def find(self, root: Path | Datasets) -> Sets:
         sets = super().find(root)
+        if database := sets.pop("database", None):  # The known animals, as wildlife sets call them.
+            asked = None if "gallery" in sets else sets.pop("query", None) or sets.pop("test", None)
+            if asked:
+                sets["test"] = cache(lambda: replace(asked(), gallery=database()))
+            elif "train" in sets:
+                self.findings.notes.append(f"The database in {root} has no queries of its own, and is left out.")
+            sets.setdefault("train", database)
         if "query" in sets and "gallery" not in sets and "test" in sets:
             sets["gallery"] = sets.pop("test")
         if ("query" in sets) != ("gallery" in sets):
@@ -69,7 +76,7 @@ class IdentityWalker(Walker):
     def leading_tables(self, top: Folder, folder: Folder | None, split: str | None) -> list[Path]:
         tables = [path for path in top.tables if path.suffix.lower() in (".csv", ".tsv", ".jsonl")]
         inside = [path for path in (folder.tables if folder else ()) if path.name == "metadata.jsonl"]
-        return [path for path in tables if split_of_table(path) == split] or inside
+        return [path for path in tables if split_of_table(path, splits=self.splits) == split] or inside
 
     def read_folder(self, folder: Folder, subfolders: Sequence[str], split: str) -> SampleTable:
         """Reads a folder for each identity. Where all files are named as Market-1501's, the names give the cameras."""
@@ -172,8 +179,9 @@ class ReidSplits(Splits):
 
             holds_out = key == "data.root" and "train" in parts and self._holds_out_val(parts["train"])
             parts = dict.fromkeys(["test"] if holds_out else ["val", "test"], benchmark) | parts
-        elif key == "data.root" and {"train", "test"} <= parts.keys():
-            parts = parts | {"test": cache(partial(_against_known, parts))}
+        elif key == "data.root" and "train" in parts:
+            scored = parts.keys() & {"val", "test"}
+            parts = parts | {split: cache(partial(_by_own_protocol, parts, split)) for split in scored}
         return parts
 
     @cached_property
@@ -292,13 +300,26 @@ def image_numbers(query: SampleTable, gallery: SampleTable) -> list[np.ndarray]:
     return np.split(np.unique(hashes, return_inverse=True)[1], [len(query)])
 
 
-def _against_known(sets: Sets) -> SampleTable:
-    """Returns the test set. If it mostly shows training identities, its gallery is the images of the other sets."""
-    test, train = sets["test"](), sets["train"]()
+def _by_own_protocol(sets: Sets, split: str) -> SampleTable:
+    """Returns a scored set. If it mostly shows training identities, its gallery is the images of the sets before it."""
+    scored, train = sets[split](), sets["train"]()
+    shared = len(set(scored.classes) & set(train.classes))
+    if not scored.gallery and 2 * shared <= len(scored.classes):
+        return scored
     # Numbers may start anew in each split, unless one list gives them all.
-    is_one_list = (test.source and test.source == train.source) or (test.stated and test.stated == train.stated)
-    is_comparable = is_one_list or not all(map(str.isdecimal, test.classes))
-    if not is_comparable or 2 * len(set(test.classes) & set(train.classes)) <= len(test.classes):
-        return test
-    say("Note     The test images show identities that are trained on, so they query the other images.")
-    return replace(test, gallery=SampleTable.concat([sets[split]() for split in ("train", "val") if split in sets]))
+    lists = ((scored.source, train.source), (scored.stated, train.stated))
+    is_one_list = any(first and first == second for first, second in lists)
+    if not (scored.gallery or is_one_list) and all(map(str.isdecimal, scored.classes)):
+        say(
+            f"Note     {shared:,} identities of {split} have numbers that train has too. They are taken to be others. "
+            "If they are the same, call the training set `database`."
+        )
+        return scored
+    known = [sets[name]() for name in ("train", "val") if name in sets and name != split]
+    gallery = scored.gallery or SampleTable.concat(known)
+    limit = " The scores say nothing of new identities." if shared else ""
+    say(
+        f"Note     {shared:,} of the {len(scored.classes):,} {split} identities are training identities. The {split} "
+        f"images query the {len(gallery):,} known images.{limit}"
+    )
+    return replace(scored, gallery=gallery)

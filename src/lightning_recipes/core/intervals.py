@@ -5,6 +5,8 @@ and Graubard, "Confidence intervals for proportions with small expected number o
 data" (1998).
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from scipy import special
@@ -27,13 +29,17 @@ def share_intervals(hits: Tensor, groups: Tensor | None = None) -> tuple[np.ndar
         middle, spread = share + _Z**2 / (2 * count), _Z * np.sqrt((share * (1 - share) + _Z**2 / (4 * count)) / count)
         low, high = ((middle + sign * spread) / (1 + _Z**2 / count) for sign in (-1, 1))
     else:
-        size = _effective_size(hits, groups)
-        right, wrong = share * size, (1 - share) * size
-        low, high = special.betaincinv(right, wrong + 1, 0.025), special.betaincinv(right + 1, wrong, 0.975)
+        low, high = exact_interval(share, effective_size(hits, groups))
     return np.where(share > 0, low, 0.0), np.where(share < 1, high, 1.0)
 
 
-def _effective_size(hits: Tensor, groups: Tensor) -> np.ndarray:
+def exact_interval(share: Any, trials: Any) -> tuple[Any, Any]:
+    """Returns Clopper and Pearson's bounds, for numbers or arrays. The independent `trials` need not be whole."""
+    right, wrong = share * trials, (1 - share) * trials
+    return special.betaincinv(right, wrong + 1, 0.025), special.betaincinv(right + 1, wrong, 0.975)
+
+
+def effective_size(hits: Tensor, groups: Tensor) -> np.ndarray:
     """Returns the number of independent images that would fix each share as well as these groups of images do."""
     _, members, sizes = groups.unique(return_inverse=True, return_counts=True)
     if len(sizes) == 1:
