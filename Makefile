@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
-.PHONY: install demo test lint soak slow-check slurm-check gpu-wheels gpu-check reproduce compat-check compat-oldest compat-newest compat-runtimes
+.PHONY: install demo test lint docs site soak slow-check slurm-check gpu-wheels gpu-check reproduce compat-check compat-oldest compat-newest compat-runtimes
 
 install: $(INSTALLED)
 
@@ -37,6 +37,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+docs: install
+	$(BIN)/python docs/write_keys.py
+	$(MAKE) site
+
+site: install
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees --fresh-env . build/docs
+	cp build/docs/README.html build/docs/index.html
 
 # For a GPU machine with no network: the wheels that its PyTorch image is likely to lack, for its Python.
 WHEELS ?= wheels

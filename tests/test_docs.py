@@ -1,6 +1,7 @@
 """The manual stays true to the code."""
 
 import re
+import runpy
 import shlex
 
 import pytest
@@ -75,3 +76,9 @@ def test_links_lead_somewhere(page):
 def test_the_readme_names_every_recipe_and_page():
     readme = PAGES[0].read_text()
     assert [name for name in (*list_recipes(), *(page.name for page in PAGES[1:])) if name not in readme] == []
+
+
+def test_the_page_of_keys_is_the_schemas():
+    writer = runpy.run_path(str(REPOSITORY / "docs/write_keys.py"))
+    assert writer["PAGE"].read_text(encoding="utf-8") == writer["page"](), "Run `make docs`."
+    assert [key for key in KEYS if f"| `{key}" not in writer["PAGE"].read_text(encoding="utf-8")] == []

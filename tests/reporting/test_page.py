@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 from lightning_recipes import Interrupted, load_recipe, report, train
 from lightning_recipes.base.text import write_csv
@@ -111,6 +112,17 @@ def test_a_sweep_is_compared_and_a_long_run_stays_small(colours):
         assert all(words in Page(path).text for words in ("2 runs", "optimizer.lr", "lr=0.03", "val/top1"))
         assert "optimizer.weight_decay" not in Page(path).text
         assert path.stat().st_size < 400_000
+
+
+def test_a_legend_has_short_numbers_and_lies_below_the_curves(colours, monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    for rate in (0.012345678901234567, 0.2):
+        train_tiny(colours, run_dir=f"sweep/{rate}", optimizer__lr=rate)
+    assert "lr=0.012345678901234567" in Page(report("sweep")).text
+    [legend], [axes] = figures[-1].legends, figures[-1].axes
+    assert {text.get_text().strip() for text in legend.texts} == {"optimizer.lr=0.0123", "optimizer.lr=0.2"}
+    assert legend.get_window_extent().y1 <= axes.get_tightbbox().y0
 
 
 def test_a_thousand_classes_give_a_small_page_with_a_short_list_of_confusions(tmp_path):

@@ -16,7 +16,9 @@ from lightning_recipes.base.console import printable
 from lightning_recipes.core.pictures import Chart
 from lightning_recipes.reporting.logs import Curves
 
-_MOST_POINTS = 300
+_MOST_POINTS, _MOST_LABELS = 300, 12
+_LEGEND_ROW = 0.16
+"""In inches."""
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9, "text.parse_math": False}
 _SPEED = {"images_per_second": "images a second", "data_wait": "share of time waiting for data"}
 _TITLES = {"lr": "learning rate", **_SPEED}
@@ -60,8 +62,10 @@ def draw(chart: Chart) -> str:
     """The chart as SVG in base64. It uses no pyplot, so a notebook's own figures and backend are left alone."""
     with rc_context(_STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of glyphs that matplotlib's font lacks; the browser draws the text.
-        figure = Figure(figsize=(4.2, 2.7))
-        figure.subplots_adjust(0.14, 0.17, 0.97, 0.93)
+        # The legend goes below the axes, with a row for each line, so that it covers no curve.
+        rows = len(chart.lines) if len(chart.lines) <= _MOST_LABELS else 0
+        figure = Figure(figsize=(4.2, height := 2.7 + _LEGEND_ROW * rows))
+        figure.subplots_adjust(0.14, (0.5 + _LEGEND_ROW * rows) / height, 0.97, 1 - 0.19 / height)
         axes = figure.add_subplot(xlabel=chart.x_label, yscale="log" if chart.log_y else "linear")
         colours = colormaps["tab10" if len(chart.lines) <= 10 else "tab20"]
         for position, (name, curve) in enumerate(chart.lines.items()):
@@ -76,8 +80,8 @@ def draw(chart: Chart) -> str:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-        if len(chart.lines) <= 12:
-            axes.legend(edgecolor="none", framealpha=0.85, fontsize=7.5, handletextpad=0.2)
+        if rows:
+            figure.legend(loc="lower left", frameon=False, fontsize=7.5, handletextpad=0.2, borderaxespad=0)
         file = io.BytesIO()
         figure.savefig(file, format="svg", metadata={"Date": None})
     return base64.b64encode(file.getvalue()).decode()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -32,7 +33,9 @@ def write_comparison(folders: Sequence[Path], target: Path) -> None:
     drawn = ranking.trials
     if len(drawn) > _MOST_CURVES and len(ranking.settings) > 1:
         drawn = [setting.trials[0] for setting in ranking.settings]
-    curves = {names[trial.folder]: logs[trial.folder].curves for trial in drawn[:_MOST_CURVES]}
+    labels = {folder: _rounded(name) for folder, name in names.items()}
+    labels = labels if len(set(labels.values())) == len(labels) else names
+    curves = {labels[trial.folder]: logs[trial.folder].curves for trial in drawn[:_MOST_CURVES]}
     monitors = list(dict.fromkeys(trial.monitor for trial in ranking.trials))
     scores = dict.fromkeys([*monitors, *(name for result in results for name in result.metrics)])
     render(
@@ -48,6 +51,11 @@ def write_comparison(folders: Sequence[Path], target: Path) -> None:
         charts=curve_charts(curves, monitors[0]),
         drawn=len(curves),
     )
+
+
+def _rounded(name: str) -> str:
+    """Shortens the long numbers that a sweeper draws. The table of runs keeps them whole."""
+    return re.sub(r"(?<==)-?\d+\.\d{7,}(e-?\d+)?(?!\S)", lambda number: f"{float(number[0]):.3g}", name)
 
 
 def _typed_keys(folders: Sequence[Path]) -> list[dict[str, str]] | None:

@@ -66,7 +66,7 @@ class OptimizerConfig(Section):
     weight_decay: NonNegativeFloat = 0.0
     """The weight decay, as the chosen optimizer defines it."""
     decay_norm_and_bias: bool = True
-    """`false` spares biases and normalisation layers the weight decay."""
+    """`false` spares biases, normalisation layers and a timm network's `no_weight_decay()` the weight decay."""
     loss_scale: Literal["dynamic"] | PositiveFloat = "dynamic"
     """Under fp16: `dynamic`, or a fixed scale."""
     max_skipped_steps: PositiveInt = 20

@@ -1,0 +1,29 @@
+"""Sphinx's settings for `make docs`. Its source is the repository's root, so that links work as in plain Markdown."""
+
+import re
+
+from lightning_recipes import __version__
+
+project, release = "lightning_recipes", __version__
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+root_doc = "README"
+include_patterns = ["README.md", "CONTRIBUTING.md", "docs", "docs/*.md", "docs/*.rst", "examples", "examples/*.md"]
+html_theme, html_title, html_show_copyright = "furo", project, False
+
+myst_heading_anchors = 4
+default_role = "literal"  # Docstrings mark code as Markdown does.
+autodoc_default_options = {"members": True, "imported-members": True, "member-order": "bysource"}
+autodoc_inherit_docstrings = False
+autodoc_preserve_defaults = True
+python_maximum_signature_line_length = 88
+
+
+def add_sidebar(app, name, source):
+    """Lists the pages in the order in which the README's tables name them, and then the API."""
+    if name == root_doc:
+        pages = dict.fromkeys(re.findall(r"^\| \[[^]]+\]\(([\w/-]+)\.md\)", source[0], re.MULTILINE))
+        source[0] += "\n".join(["", "```{toctree}", ":hidden:", *pages, "docs/api", "CONTRIBUTING", "```"])
+
+
+def setup(app):
+    app.connect("source-read", add_sidebar)
