@@ -10,7 +10,6 @@ task: reid
 model:
   name: facebook/dinov2-small
   pretrained: true
-  neck: false
   whiten: true
 
 data:

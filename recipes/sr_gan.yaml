@@ -18,7 +18,7 @@ monitor: val/perceptual  # PSNR falls in this stage.
 # The network, the scale and the channels are those of init_from.
 data:
   patch_size: 32
-  batch_size: 8
+  batch_size: 4
 
 augment:
   grey: 0.05
@@ -34,25 +34,26 @@ degrade:
 
 loss:
   perceptual_weight: 1.0
-  gan_weight: 0.05
+  gan_weight: 0.03
 
 discriminator:
   width: 16
+  lr_scale: 2
 
 optimizer:
   name: adam
-  lr: 5.0e-4
+  lr: 1.0e-3
   betas: [0.9, 0.99]
 
 schedule:
   warmup: 50
 
 ema:
-  decay: 0.999
+  decay: 0.995
 
 trainer:
-  max_steps: 3000
-  val_check_interval: 1000
+  max_steps: 3200
+  val_check_interval: 3200
 
 checkpointing:
   best: last  # The rate ends at 0, and the validation set may be a benchmark.

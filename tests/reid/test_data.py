@@ -7,12 +7,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 
-from lightning_recipes import RecipeError, check
+from lightning_recipes import RecipeError, check, pack, predict
 from lightning_recipes.reid.config import AugmentConfig
 from lightning_recipes.reid.data import IdentityBatches, ReidDataModule, for_training
 from lightning_recipes.reid.retrieval import has_match
 from lightning_recipes.schema.spec import InputSpec
-from support.reid import write_identities, write_image, write_market
+from support.reid import tiny, train_tiny, write_identities, write_image, write_market
 
 MARKET = "42 train images of 7 identities; 6 val queries in a gallery of 12"
 
@@ -235,4 +235,39 @@ def test_numbers_that_two_folders_share_are_other_identities_and_it_is_said(tmp_
     for split, animal, shot in np.ndindex(2, 3, 2):
         write_image(tmp_path / "herd" / ("train", "test")[split] / f"{animal}/{shot}.png", animal, split)
     assert "6 test queries in a gallery of 6" in ReidDataModule(tmp_path / "herd", splits=["test"]).summary()
-    assert "call the training set `database`" in capsys.readouterr().out
+    assert "add data.closed_set=true" in capsys.readouterr().out
+    closed = ReidDataModule(tmp_path / "herd", splits=["test"], closed_set=True)
+    assert closed.scored_sets["test"][0].gallery_files.name(0).startswith(("0/", "train/"))
+    assert len(closed.scored_sets["test"][0]) == 12
+
+
+@pytest.mark.parametrize(
+    ("parts", "prefix", "queries", "gallery"),
+    [
+        ({"train": 4, "test": 2}, "", 12, 12),
+        ({"train": 4, "test": 2}, "cow", 12, 24),
+        ({"database": 4, "val": 1, "test": 2}, "", 12, 30),
+        ({"train": 2, "database": 4, "query": 1}, "", 6, 24),
+        ({"database": 4, "query": 1, "test": 2}, "cow", 6, 12),
+    ],
+)
+def test_a_pack_and_a_table_keep_their_sources_protocol(parts, prefix, queries, gallery, tmp_path):
+    for seed, (split, shots) in enumerate(parts.items()):
+        for animal, shot in np.ndindex(6, shots):
+            write_image(tmp_path / f"herd/{split}/{prefix}{animal}/{shot}.png", animal, seed)
+    pack("herd", "packed", {"task": "reid", "workers": 0})
+    check("demo_reid", tiny("herd", data__batch_size=4), output="table.csv")
+    for root in ("herd", "packed", "table.csv"):
+        assert f"{queries} test queries in a gallery of {gallery} " in ReidDataModule(root, splits=["test"]).summary()
+
+
+def test_a_key_says_whether_a_set_is_closed_also_under_a_root_of_its_own(tmp_path, capsys):
+    for split, animal, shot in np.ndindex(2, 6, 3):
+        write_image(tmp_path / "herd" / ("train", "test")[split] / f"cow{animal}/{shot}.png", animal, split)
+    [opened] = ReidDataModule("herd", splits=["test"], closed_set=False).scored_sets["test"]
+    [closed] = ReidDataModule("herd/train", val_root="herd/test", closed_set=True).scored_sets["val"]
+    assert (len(opened), len(closed)) == (18, 36)
+    run = train_tiny("herd/train", data__val_root="herd/test")
+    assert "If they are the same, data.closed_set=true" in capsys.readouterr().out
+    predict(run.dir, input="herd/test", gallery="herd/train", false_accept=0.5, output="matches.csv")
+    assert "Those are of identities that were trained on" in capsys.readouterr().out

@@ -12,7 +12,9 @@ from support.runs import assert_identical, on_ranks, weights
 
 
 def colour_means():
-    return nn.Sequential(nn.AdaptiveAvgPool2d((2, 1)), nn.Flatten())
+    gains = nn.Conv2d(3, 3, 1, groups=3, bias=False)
+    nn.init.ones_(gains.weight)
+    return nn.Sequential(gains, nn.AdaptiveAvgPool2d((2, 1)), nn.Flatten())
 
 
 @pytest.fixture(scope="module")
@@ -59,11 +61,15 @@ def test_no_whitening_wins_where_it_would_do_harm_and_few_identities_choose_noth
 def test_a_run_beats_its_backbone_and_the_second_computes_nothing(flip, keys, animals, capsys):
     keys = keys | {"scoring.flip": flip}
     run = train("reid_frozen", keys)
-    untrained = evaluate(recipe="reid_frozen", overrides=keys | {"model.whiten": False})
-    assert run.metrics["val/map"] > untrained.metrics["val/map"] + 0.1
-    capsys.readouterr()
+    plain = train("reid_frozen", keys | {"model.whiten": False, "model.neck": False})
+    assert run.metrics["val/map"] > plain.metrics["val/map"] + 0.1
+    predict(run.dir, input=animals, gallery=animals, false_accept=0.1, output="matches.csv")
+    assert "going by 30 of the gallery's own identities" in capsys.readouterr().out
     assert train("reid_frozen", keys).metrics == run.metrics
     assert "Features 0 computed" in capsys.readouterr().out
+    weights_file = export(run.dir, output="model.safetensors")
+    again = evaluate(recipe="reid_frozen", overrides=keys | {"init_from": weights_file})
+    assert again.metrics["val/map"] == pytest.approx(run.metrics["val/map"])
     exported = export(run.dir, output="model.onnx")
     assert evaluate(exported).metrics["val/map"] == pytest.approx(run.metrics["val/map"], abs=1e-3)
 

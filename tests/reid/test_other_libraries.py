@@ -99,6 +99,11 @@ def test_a_run_keeps_the_librarys_form_and_what_cannot_match_is_said(tmp_path, c
     short = {"data.root": write_market(tmp_path / "data", 2, 2), "data.batch_size": 8, "trainer.max_steps": 1}
     run = train("reid_small", keys | short | {"model.features": 8, "data.workers": 0, "trainer.precision": 32})
     assert isinstance(load(run.dir).network.backbone.relu, nn.Identity)
+    again = keys | short | {"model.features": 8, "data.workers": 0, "trainer.precision": 32, "run_dir": run.dir}
+    assert train("reid_small", again, resume="auto").metrics == run.metrics
+    frozen = load(recipe="reid_frozen", overrides={"model.name": "resnet18", "model.features": 8, "init_from": run.dir})
+    assert isinstance(frozen.network.backbone.relu, nn.Identity)
+    assert "was trained with model.last_stride=1, and here it is 2" in capsys.readouterr().out
     load(recipe="reid_small", overrides=keys | {"model.last_stride": 2})
     assert "with model.last_stride=1, and here it is 2" in capsys.readouterr().out
     with pytest.raises(RecipeError, match="it would be random"):

@@ -59,7 +59,9 @@ def test_the_threshold_follows_the_gallery_and_needs_enough_identities_that_were
         (gallery_of(records, None), 0.1),
         (gallery_of(records, names, trained), 0.1),
     ):
-        with pytest.raises(RecipeError, match="sets its own threshold once it has 20 identities"):
+        with pytest.raises(
+            RecipeError, match=r"support false_accept=0\.02 or|that were not trained on, and this one has (0|15)"
+        ):
             lacking.threshold(rate)
 
 

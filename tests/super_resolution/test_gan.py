@@ -65,7 +65,9 @@ def test_the_first_steps_are_those_of_a_loop_with_two_optimizers(tmp_path):
     normalize = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     for (low, high), (losses, gradients) in zip(CASE.loader(), watcher.seen, strict=True):
         output, high, expected = upscaler(low / 255), high / 255, {}
-        ours, theirs = (judge[0](normalize(images)) for images in (output, high))
+        ours, theirs = (
+            judge[0](normalize(functional.interpolate(images, 32, mode="bilinear"))) for images in (output, high)
+        )
         expected["loss_pixels"] = 255 * (output - high).abs().mean()
         expected["loss_perceptual"] = 0.1 * (ours - theirs).abs().mean() + (ours.relu() - theirs.relu()).abs().mean()
         expected["loss_gan"] = functional.softplus(-critic(output)).mean()
@@ -153,6 +155,7 @@ def test_any_kind_of_network_gives_a_distance_that_grows_with_noise(name, layers
     distance, clean = PerceptualDistance(config), torch.rand(1, 1, 40, 600).expand(3, -1, -1, -1)
     found = distance.score(clean + torch.tensor([0, 0.02, 0.2]).view(3, 1, 1, 1) * torch.randn(1, 1, 40, 600), clean)
     assert 0 == found[0] < found[1] < found[2]
+    assert distance(*torch.rand(2, 1, 3, 4, 4)) > 0
     assert layers in (list(distance.layers), len(distance.layers))
 
 
@@ -164,6 +167,15 @@ def test_vgg19_is_compared_at_the_last_convolution_of_real_esrgans_stages():
     assert distance.layers == {
         f"features.{at - 2}": weight for at, weight in zip(pools, (0.1, 0.1, 1, 1, 1), strict=True)
     }
+
+
+def test_a_metric_that_a_user_had_called_perceptual_keeps_its_name(root):
+    metric = {
+        "metrics.perceptual._target_": "torchmetrics.image.PeakSignalNoiseRatio",
+        "metrics.perceptual.data_range": 1,
+    }
+    run = CASE.train(root, **metric, monitor="val/perceptual")
+    assert run.metrics["val/perceptual"] > 5
 
 
 def test_lpips_works_through_metrics(run, monkeypatch):

@@ -172,4 +172,8 @@ def _pinned_keys(asked: RecipeConfig, saved: RecipeConfig) -> dict[str, Any]:
     tags = [key for key, value in wanted.items() if key.endswith(".pretrained") and value is True]
     definitions = [key for key in ("model.definition", "teacher.definition") if key in wanted]
     pinned = {key: before[key] for key in (*tags, *definitions) if before.get(key) or (key in tags and saved.init_from)}
+    if saved.init_from:  # Its file may have set keys of the network that the recipe leaves open.
+        pinned |= {
+            key: before[key] for key in before if key.startswith("model.") and wanted.get(key, 1) in (None, False)
+        }
     return pinned | ({} if saved.optimizer.transformer_lr else {"optimizer.transformer_lr": None})

@@ -229,7 +229,7 @@ class Job:
             facts = self.task.facts_type.model_validate(self.description.facts)
             for doubt in (
                 *self.task.doubts(result.metrics, facts),
-                *regression_warnings(result, self.description.metrics, self.direction),
+                *regression_warnings(result, self.description.metrics, self.direction, self.config.optimizer.lr),
             ):
                 warn(doubt)
         return Run(self.folder.path)

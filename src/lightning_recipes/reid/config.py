@@ -34,6 +34,8 @@ class ReidDataConfig(TableKeys, DataConfig):
     """K of P×K batches. By default a batch takes images at random."""
     cameras: bool = True
     """`false` ignores cameras in scoring, so that only the image itself is left out of a query's gallery."""
+    closed_set: bool | None = None
+    """Whether `val` and `test` show the training identities, and so query their images. By default it is recognised."""
     max_held_out: AtLeastTwo = 500
     """The most identities that `val_fraction` and `test_fraction` each hold out."""
 

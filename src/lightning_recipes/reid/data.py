@@ -241,6 +241,10 @@ class RetrievalSamples(Samples):
         """Returns the name that the data gives an identity."""
         return self._names[number] if number < len(self._names) else DISTRACTOR
 
+    def mostly_shows(self, checksums: Collection[int]) -> bool:
+        """Whether most of its identities have one of these `name_checksum`s."""
+        return 2 * sum(name_checksum(name) in checksums for name in self._names) > len(self._names)
+
     def path(self, index: int) -> str:
         """Returns an image's path within the folder of the queries or of the gallery."""
         position = int(self.order[index]) - self.gallery_start

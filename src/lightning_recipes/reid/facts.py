@@ -20,7 +20,9 @@ class ReidFacts(Facts):
     calibration: Calibration | None = None
     """The curves that turn a false-accept rate into a threshold, if the same weights were validated."""
     trained_identities: list[int] | None = None
-    """The `name_checksum` of each identity that was trained on, where that is known."""
+    """The `name_checksum` of each identity that training has moved away from the others, where that is known."""
+    validates_on_trained: bool = False
+    """Whether the first validation set mostly shows those identities, so that `calibration` knows no real stranger."""
 
 
 def name_checksum(identity: str) -> int:

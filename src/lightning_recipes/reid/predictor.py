@@ -41,9 +41,9 @@ from lightning_recipes.reid.gallery.gallery import (
 )
 from lightning_recipes.reid.gallery.search import Embedding, Match, find_matches, identity_sizes
 from lightning_recipes.reid.gallery.storage import Entries, Saved, Vectors
-from lightning_recipes.reid.gallery.strangers import FEWEST_IDENTITIES, OwnStrangers
+from lightning_recipes.reid.gallery.strangers import OwnStrangers
 from lightning_recipes.reid.networks import over_views
-from lightning_recipes.reid.verification import CALIBRATING, FEWEST_ERRORS, Threshold, read_calibration
+from lightning_recipes.reid.verification import CALIBRATING, Threshold, read_calibration
 from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.spec import InputSpec
 
@@ -61,9 +61,8 @@ class Reidentifier(Predictor):
         super().__init__(network, spec)
         self.scoring, self.features = scoring, output_of(network, spec).shape[1]
         self.model_id = model_id_for(network, spec, scoring.flip, facts.model_id if facts else None)
-        self._calibration = facts.calibration if facts else None
-        self._trained = facts.trained_identities if facts else None
-        self._is_calibrated = False
+        self._facts = facts or ReidFacts()
+        self._calibration, self._is_calibrated = self._facts.calibration, False
 
     def forward(self, images: Tensor) -> Tensor:
         return unit_length(over_views(self.network, self.normalize(images), self.scoring.flip))
@@ -128,20 +127,22 @@ class Reidentifier(Predictor):
 
         The gallery's own identities are asked first, since they look more like its strangers than a validation set.
         """
-        checked(ReidentifierOptions, {"false_accept": false_accept})
+        rate = float(checked(ReidentifierOptions, {"false_accept": false_accept}).false_accept or 0)
         is_chosen = self._is_calibrated or is_overridden("threshold", self, Reidentifier)
+        trained, own = self._facts.trained_identities, None
         # An older run does not say whom it was trained on, so a gallery's own identities might flatter it.
-        asks_gallery = not (is_chosen or (self._trained is None and self._calibration))
-        if asks_gallery and (own := OwnStrangers(identities, set(self._trained or ()), false_accept)).are_enough:
+        if not (is_chosen or (trained is None and self._calibration)):
+            own = OwnStrangers(identities, set(trained or ()), rate)
+        if own and own.are_enough:
             return own.threshold
         try:
-            cosine = self.threshold(false_accept, sizes := identity_sizes(identities))
+            cosine = self.threshold(rate, sizes := identity_sizes(identities))
         except RecipeError as error:
-            enough = f"{FEWEST_IDENTITIES} identities and about {FEWEST_ERRORS / false_accept:,.0f} images"
-            other = f" A gallery sets its own threshold once it has {enough} that were not trained on."
-            raise RecipeError(f"{error}{other if asks_gallery else ''}") from None
-        pairs = self._calibration.curves[0].independent if self._calibration else None
-        return lambda _: Threshold(cosine, false_accept, "the validation scores", pairs / len(sizes) if pairs else None)
+            raise RecipeError(f"{own.shortfall()} {error}" if own else str(error)) from None
+        evidence, pairs = "the validation scores", self._calibration and self._calibration.curves[0].independent
+        if self._facts.validates_on_trained and not is_chosen:
+            evidence, pairs = f"{evidence}. Those are of identities that were trained on, so it may be more", None
+        return lambda _: Threshold(cosine, rate, evidence, pairs / len(sizes) if pairs else None)
 
     def write(self, files: FileList, output: Path, options: ReidentifierOptions, job: WriteJob | None = None) -> None:
         job = job or WriteJob(overwrite=True)

@@ -45,6 +45,8 @@ if TYPE_CHECKING:
     from lightning_recipes.reid.data import ReidDataModule
     from lightning_recipes.reid.module import ReidModule
 
+_OWN_KEYS = {"project.weight", "neck.running_mean", "neck.0.running_mean", "whiten.weight"}
+
 
 class Reid(Task[ReidConfig, ReidFacts]):
     config_type = ReidConfig
@@ -80,6 +82,17 @@ class Reid(Task[ReidConfig, ReidFacts]):
         return spec_for(self.config.data, saved or default_spec(self.architecture, named))
 
     @cached_property
+    def initial_weights(self) -> Weights | None:
+        """A safetensors export has the backbone's keys bare, beside those of the layers after it. They are put back."""
+        if not (weights := super().initial_weights) or not weights.tensors.keys() & _OWN_KEYS:
+            return weights
+        if any(key.startswith("backbone.") for key in weights.tensors):
+            return weights
+        layers = tuple(key.partition(".")[0] + "." for key in _OWN_KEYS)
+        tensors = {key if key.startswith(layers) else f"backbone.{key}": t for key, t in weights.tensors.items()}
+        return replace(weights, tensors=tensors)
+
+    @cached_property
     def _foreign(self) -> ForeignWeights | None:
         """The weights of `init_from`, if another re-identification library wrote them."""
         return recognise_foreign(self.initial_weights) if self.initial_weights else None
@@ -87,13 +100,21 @@ class Reid(Task[ReidConfig, ReidFacts]):
     def initial_spec(self) -> InputSpec:
         """Takes the preprocessing from another library's weights, and puts their network's form into the config."""
         model, weights = self.config.model, self.initial_weights
-        if weights and not model.target:
-            for key in added_layers(weights.tensors):
-                setattr(model, key, True)
-            saved = weights.description.config.get("model", {}) if weights.description else {}
-            model.pooling = model.pooling or saved.get("pooling")
-        if not (foreign := self._foreign):
-            return super().initial_spec()
+        for key in added_layers(weights.tensors) if weights and not model.target else ():
+            setattr(model, key, True)
+        if foreign := self._foreign:
+            self._take_form_of(foreign)
+            return self.input_spec(default_spec(self.architecture, foreign.spec))
+        if weights and weights.description and self.origin_facts is not None:
+            saved = weights.description.config.get("model") or {}
+            model.pooling, model.variant = model.pooling or saved.get("pooling"), model.variant or saved.get("variant")
+            if (stride := saved.get("last_stride", model.last_stride)) != model.last_stride:
+                warn(f"init_from was trained with model.last_stride={stride}, and here it is {model.last_stride}.")
+        return super().initial_spec()
+
+    def _take_form_of(self, foreign: ForeignWeights) -> None:
+        """Sets the keys that the file shows, and warns of those that it does not."""
+        model = self.config.model
         model.variant, model.features = model.variant or foreign.variant, model.features or foreign.features
         say(f"Note     init_from is read in the layout of {foreign.library}, without its classifier.")
         if foreign.power is None and model.non_local and not model.pooling:
@@ -103,12 +124,13 @@ class Reid(Task[ReidConfig, ReidFacts]):
             )
         if foreign.power is not None or model.non_local:
             model.pooling = model.pooling or "gem"
+        if not model.neck and any(key.startswith("neck.") for key in foreign.tensors):
+            warn("model.neck=false leaves out the file's neck, so the embeddings are not the library's.")
         if model.last_stride != foreign.last_stride:
             warn(
                 f"{foreign.library} trains such a network with model.last_stride={foreign.last_stride}, and here it "
                 f"is {model.last_stride}. Set that key, unless these weights were trained otherwise."
             )
-        return self.input_spec(default_spec(self.architecture, foreign.spec))
 
     def data(self, spec: InputSpec, splits: Collection[str], saved: ReidFacts | None) -> ReidDataModule:
         from lightning_recipes.reid.data import ReidDataModule
@@ -124,9 +146,7 @@ class Reid(Task[ReidConfig, ReidFacts]):
             saved_split=self.saved_split(splits, saved),
             seed=config.seed,
         )
-        if data.facts.trained_identities and (origin := self.origin_facts):
-            earlier = origin.get("trained_identities") or ()
-            data.facts.trained_identities = sorted({*data.facts.trained_identities, *earlier})
+        self._note_trained_identities(data, saved)
         is_demo = (config.data.root or "").startswith("demo:")
         chooses = saved is None and config.checkpointing.best == "monitor"  # An opened model chooses nothing.
         if data.validates_on_benchmark and chooses and not is_demo:
@@ -135,6 +155,27 @@ class Reid(Task[ReidConfig, ReidFacts]):
                 "checkpointing.best=last, or hold out training identities with data.val_fraction=0.1 and no val_root."
             )
         return data
+
+    def _note_trained_identities(self, data: ReidDataModule, saved: ReidFacts | None) -> None:
+        """Adds those of `init_from` to the facts, and says so if a set that has no gallery shows them."""
+        from lightning_recipes.reid.data import RetrievalSamples
+
+        facts, origin = data.facts, self.origin_facts
+        trained = set((saved or facts).trained_identities or ())
+        if facts.trained_identities:
+            earlier = [] if origin is None else origin.get("trained_identities")
+            # A whitening is fitted within identities, and does not move them apart.
+            own = [] if self.config.model.whiten else facts.trained_identities
+            facts.trained_identities = None if earlier is None else sorted({*earlier, *own})
+        for samples in (samples for split in data.scored_sets.values() for samples in split):
+            if not (isinstance(samples, RetrievalSamples) and samples.mostly_shows(trained)):
+                continue
+            facts.validates_on_trained |= samples in data.scored_sets["val"][:1]
+            if not samples.gallery_start and self.config.data.closed_set is None:
+                say(
+                    f"Note     Most {samples.name} identities have the names of training identities. If they are the "
+                    "same, data.closed_set=true matches their images against the training images of data.root."
+                )
 
     def monitor_for(self, data: ReidDataModule) -> str:
         """Swaps mAP for accuracy on a list of pairs, which has no ranking, and accuracy for mAP on any other set."""

@@ -283,12 +283,11 @@ class Calibration(BaseModel):
         weights = self._weights(sizes)
         lowest = -math.expm1(-FEWEST_ERRORS * float(weights @ [1 / curve.reached[0] for curve in self.curves]))
         if false_accept < lowest:
-            step = 10.0 ** (math.floor(math.log10(lowest)) - 1)
-            least = math.ceil(lowest / step) * step
+            least = rounded_up(lowest)
             raise RecipeError(
                 f"The validation set was too small to estimate false_accept={false_accept:g} for a gallery of "
                 f"{sizes.sum():,} images: it had {self.curves[0].reached[0]:,} pairs of different identities. "
-                + f"Use false_accept={least:.2g} or more, or a larger set. " * (least < 1)
+                + f"Use false_accept={least} or more, or a larger set. " * (least < 1)
                 + CALIBRATING
             )
         missed = [np.log1p(-curve.share(_EDGES).clip(max=1 - 1e-12)) for curve in self.curves]
@@ -298,6 +297,12 @@ class Calibration(BaseModel):
         """Count the gallery in trials of each curve. An identity beyond the last curve counts as several."""
         known = [curve.images for curve in self.curves]
         return np.array([np.interp(sizes, known, own) @ np.maximum(1, sizes / known[-1]) for own in np.eye(len(known))])
+
+
+def rounded_up(rate: float) -> float:
+    """Rounds to two digits, so that the rate which a message suggests is accepted."""
+    step = 10.0 ** (math.floor(math.log10(rate)) - 1)
+    return float(f"{math.ceil(rate / step) * step:.2g}")
 
 
 def read_calibration(path: Path) -> Calibration:

@@ -114,14 +114,14 @@ class LossConfig(Replaceable):
 class PerceptualConfig(ModelConfig):
     shared_keys: ClassVar[Any] = ("pretrained",)
 
-    name: str | None = "timm/resnet18.a1_in1k"
+    name: str | None = "timm/vgg16.tv_in1k"
     """Any classifier that `model.name` can name. `vgg19` is compared at Real-ESRGAN's layers."""
     pretrained: bool | str = True
     """The tag of its published weights, or `true` for its default."""
     init_from: PathText | None = None
     """A file with its weights, in place of published ones."""
     layers: Names = []
-    """The layers that are compared. By default the last at each resolution, or four blocks of a transformer."""
+    """The layers that are compared. By default a VGG's usual ones, the last at each resolution, or four blocks."""
     weights: list[NonNegativeFloat] = []
     """What each of those layers' mean absolute difference is multiplied by. By default it is divided by their size."""
 

@@ -230,7 +230,7 @@ class SuperResolutionModule(TaskModule):
         return {
             name: compute_on_full_set(self.mean, records[name])
             for name in ("psnr", "psnr_bicubic", "ssim", "ssim_bicubic", "perceptual")
-            if name in records
+            if name in records and name not in self.added_metrics.specs
         }
 
     def explain(self, records: Records) -> dict[str, Any]:

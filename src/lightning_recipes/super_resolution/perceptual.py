@@ -1,7 +1,7 @@
 """The distance of two pictures in a pretrained network's features (Johnson et al., 2016), as a loss and a score."""
 
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
@@ -19,9 +19,17 @@ from lightning_recipes.networks.weights import load_weights, read_weights
 from lightning_recipes.networks.zoo import find_architecture
 from lightning_recipes.super_resolution.config import PerceptualConfig
 
-_REAL_ESRGAN = {"features.2": 0.1, "features.7": 0.1, "features.16": 1.0, "features.25": 1.0, "features.34": 1.0}
-"""Its layers of VGG-19, each before the activation, and their weights."""
-_TRIAL_SIZE, _TOKEN_BLOCKS, _SCORED_SIDE = (67, 71), 4, 512
+_VGG_LAYERS: dict[str, dict[str, float | None]] = {
+    # The last convolution of the three deepest stages. Shallower ones blur as a loss on the pixels does.
+    "vgg16": dict.fromkeys(("features.14", "features.21", "features.28")),
+    # Real-ESRGAN's layers and weights.
+    "vgg19": {"features.2": 0.1, "features.7": 0.1, "features.16": 1.0, "features.25": 1.0, "features.34": 1.0},
+}
+_TRIAL_SIZE, _TOKEN_BLOCKS, _SCORED_SIDE, _SMALLEST_SIDE = (67, 71), 4, 512, 32
+
+
+class _AllFound(Exception):
+    """Ends a forward pass at the last layer that is compared."""
 
 
 class PerceptualDistance:
@@ -55,8 +63,8 @@ class PerceptualDistance:
             raise RecipeError(f"perceptual.layers: {unknown} is none of {format_truncated(list(names)[1:], 12)}.")
         if config.layers:
             return dict(zip_longest(config.layers, config.weights))
-        if str(config.name).removeprefix("timm/").partition(".")[0] == "vgg19":
-            return dict(_REAL_ESRGAN)
+        if known := _VGG_LAYERS.get(str(config.name).removeprefix("timm/").partition(".")[0]):
+            return known
         example = self.normalize.scale.new_zeros(1, 3, *_TRIAL_SIZE)
         outputs, blocks = self._features(example, names), blocks_of(self.network)
         maps = {each.shape[2:]: name for name, each in outputs.items() if each.ndim == 4 and each.shape[3] > 1}
@@ -88,21 +96,23 @@ class PerceptualDistance:
         return torch.stack(list(map(self, ours, theirs))).mean(0)
 
     def _features(self, images: Tensor, names: Collection[str]) -> dict[str, Tensor]:
-        """Returns these layers' outputs, in the order in which they are computed."""
+        """Returns these layers' first outputs, in the order in which they are computed."""
         network, found = self.network, dict[str, Tensor]()
         if self.normalize.scale.device != images.device:
             with torch.inference_mode(False):
                 nn.ModuleList([network, self.normalize]).to(images.device)
 
         def keep(name: str, output: Any) -> None:
-            if isinstance(values := output[0] if type(output) is tuple else output, Tensor):
-                found.pop(name, None)
+            if name not in found and isinstance(values := output[0] if type(output) is tuple else output, Tensor):
                 found[name] = values.clone()  # The next layer may work in place.
+            if len(found) == len(names):
+                raise _AllFound
 
-        images = images.expand(-1, 3, -1, -1)
-        with ExitStack() as hooks:
+        size = self.size or tuple(max(side, _SMALLEST_SIDE) for side in images.shape[2:])
+        images = images if size == images.shape[2:] else functional.interpolate(images, size, mode="bilinear")
+        with ExitStack() as hooks, suppress(_AllFound):
             for name in names:
                 layer = network.get_submodule(name)
                 hooks.enter_context(layer.register_forward_hook(lambda _, __, out, name=name: keep(name, out)))
-            network(self.normalize(functional.interpolate(images, self.size, mode="bilinear") if self.size else images))
+            network(self.normalize(images.expand(-1, 3, -1, -1)))
         return found

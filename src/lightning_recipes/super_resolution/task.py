@@ -45,7 +45,7 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
     config_type = SuperResolutionConfig
     facts_type = SuperResolutionFacts
     predict_options_type = UpscalerOptions
-    directions = DIRECTIONS
+    directions, later_scores = DIRECTIONS, ("perceptual",)
 
     def __init__(self, config: SuperResolutionConfig) -> None:
         super().__init__(config)

@@ -58,14 +58,15 @@ class Result(BaseModel):
         return indent(text_table(rows), "  ")
 
 
-def regression_warnings(result: Result, last: Mapping[str, float], direction: str) -> Iterator[str]:
+def regression_warnings(result: Result, last: Mapping[str, float], direction: str, lr: float) -> Iterator[str]:
     """Yields a warning for a run that ended below its start. `last` holds the scores of the final weights."""
     start, end = result.start.get(result.monitor), last.get(result.monitor)
     if start is not None and end is not None and (end < start if direction == "max" else end > start):
         kept = " best.ckpt holds the starting weights." if result.best_step == 0 else ""
+        fix = "Try a lower optimizer.lr, optimizer.layer_decay=0.7 or model.freeze."
         yield (
             f"Training ended below its start: {result.monitor} went from {format_score(start)} to "
-            f"{format_score(end)}.{kept} Try a lower optimizer.lr, optimizer.layer_decay=0.7 or model.freeze."
+            f"{format_score(end)}.{kept} {fix if lr else 'To use the start, give recipe= in place of checkpoint=.'}"
         )
 
 

@@ -126,7 +126,7 @@ def _add_instance_norms(backbone: nn.Module, model: ReidModelConfig) -> None:
 
 def _add_non_local_blocks(backbone: nn.Module, model: ReidModelConfig) -> None:
     """Puts one after each of the last 2 blocks of layer2, and the last 3 of layer3, or 9 in a deeper ResNet."""
-    if not any(hasattr(block, "conv2") for block in _blocks(backbone, "layer2")):
+    if not any(hasattr(block, "conv2") for block in _blocks(backbone, "layer1")):
         raise _not_a_resnet("model.non_local", model)
     for stage, count in ((2, 2), (3, 9 if len(_blocks(backbone, "layer3")) > _RESNET_50_LAYER3 else 3)):
         backbone.add_module(f"NL_{stage}", added := nn.ModuleList())

@@ -13,9 +13,10 @@ from lightning_recipes.data.listing import spread
 from lightning_recipes.reid.facts import name_checksum
 from lightning_recipes.reid.gallery.storage import BLOCK, Entries
 from lightning_recipes.reid.retrieval import chunks
-from lightning_recipes.reid.verification import FEWEST_ERRORS, Threshold
+from lightning_recipes.reid.verification import FEWEST_ERRORS, Threshold, rounded_up
 
-FEWEST_IDENTITIES = 20
+_FEWEST_IDENTITIES = 20
+_FEWEST_ERRORS = FEWEST_ERRORS - 0.5  # What rounds to it will do.
 _FEWEST_TRIED, _ENOUGH_ERRORS = 2_000, 50
 """Of a large gallery, as many images are tried as give that many false accepts."""
 
@@ -31,13 +32,24 @@ class OwnStrangers:
         numbers = {name: number for number, name in enumerate(filter(None, dict.fromkeys(identities)))}
         self.owners = np.array([numbers.get(name, -1) for name in identities], np.int64)
         untrained = [number for name, number in numbers.items() if name_checksum(name) not in trained]
-        # An image meets one identity fewer than a stranger does, and none of the images that have no identity.
-        chances = max(1, len(numbers) + int((self.owners < 0).sum()))
-        self.rate, self.false_accept = 1 - (1 - false_accept) ** ((len(numbers) - 1) / chances), false_accept
         usable = np.flatnonzero(np.isin(self.owners, untrained))
-        self.are_enough = len(untrained) >= FEWEST_IDENTITIES and len(usable) * self.rate >= FEWEST_ERRORS - 0.5
+        # An image meets one identity fewer than a stranger does, and none of the images that have no identity.
+        met = (len(numbers) - 1) / max(1, len(numbers) + int((self.owners < 0).sum()))
+        self.rate, self.false_accept, self.identities = 1 - (1 - false_accept) ** met, false_accept, len(untrained)
+        self.lowest = 1 - (1 - _FEWEST_ERRORS / len(usable)) ** (1 / met) if len(untrained) >= _FEWEST_IDENTITIES else 1
+        """The lowest rate that they support."""
+        self.are_enough = false_accept >= self.lowest
         wanted = max(_FEWEST_TRIED, math.ceil(_ENOUGH_ERRORS / self.rate)) if self.are_enough else 0
         self.tried = usable[spread(len(usable), wanted)] if wanted else usable[:0]
+
+    def shortfall(self) -> str:
+        """Says why they are not enough."""
+        if self.lowest < 1:
+            return f"The gallery's own identities support false_accept={rounded_up(self.lowest)} or more."
+        return (
+            f"A gallery sets its own threshold once it has {_FEWEST_IDENTITIES} identities that were not trained on, "
+            f"and this one has {self.identities}."
+        )
 
     def threshold(self, gallery: Entries) -> Threshold:
         if self.false_accept not in gallery.thresholds:

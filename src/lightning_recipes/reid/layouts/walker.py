@@ -44,19 +44,24 @@ class IdentityWalker(Walker):
 
     def find(self, root: Path | Datasets) -> Sets:
         sets = super().find(root)
-        if database := sets.pop("database", None):  # The known animals, as wildlife sets call them.
-            asked = None if "gallery" in sets else sets.pop("query", None) or sets.pop("test", None)
-            if asked:
-                sets["test"] = cache(lambda: replace(asked(), gallery=database()))
-            elif "train" in sets:
-                self.findings.notes.append(f"The database in {root} has no queries of its own, and is left out.")
-            sets.setdefault("train", database)
+        is_closed = getattr(self.config, "closed_set", None)
+        if "database" in sets and "train" not in sets:  # The known animals, as wildlife sets call them.
+            sets["train"], is_closed = sets.pop("database"), is_closed is not False
+            if "query" in sets and not sets.keys() & {"test", "gallery"}:
+                sets["test"] = sets.pop("query")
+        elif "database" in sets:
+            if "gallery" in sets:
+                raise RecipeError(f"{self.key}={root} has both a database and a gallery. Leave one out.")
+            sets["gallery"] = sets.pop("database")
+            if "query" not in sets and "test" in sets:
+                sets["query"] = sets.pop("test")
         if "query" in sets and "gallery" not in sets and "test" in sets:
             sets["gallery"] = sets.pop("test")
         if ("query" in sets) != ("gallery" in sets):
             has, lacks = ("queries", "gallery") if "query" in sets else ("a gallery", "queries")
             raise RecipeError(f"{self.key}={root} has {has} and no {lacks}. Scoring takes both.")
-        return sets
+        scored = sets.keys() & {"val", "test"} if "train" in sets else ()
+        return sets | {split: cache(partial(_by_own_protocol, sets, split, is_closed)) for split in scored}
 
     def known_layout(self, top: Folder) -> Sets:
         for names in (_MARKET, _VERI):
@@ -179,9 +184,6 @@ class ReidSplits(Splits):
 
             holds_out = key == "data.root" and "train" in parts and self._holds_out_val(parts["train"])
             parts = dict.fromkeys(["test"] if holds_out else ["val", "test"], benchmark) | parts
-        elif key == "data.root" and "train" in parts:
-            scored = parts.keys() & {"val", "test"}
-            parts = parts | {split: cache(partial(_by_own_protocol, parts, split)) for split in scored}
         return parts
 
     @cached_property
@@ -201,7 +203,13 @@ class ReidSplits(Splits):
     def _given(self, split: str, findings: Findings | None = None) -> dict[str, SampleTable]:
         if split == "val" and self._own_lists:
             return {f"val/{path.stem}": read_pairs(path) for path in self._own_lists}
-        return super()._given(split, findings)
+        sets = super()._given(split, findings)
+        if self.config.closed_set and getattr(self.config, f"{split}_root", None):
+            if "train" not in self._readers:
+                raise self._lacks("train")
+            ranked = (name for name, found in sets.items() if found.kind and not (found.queries or found.gallery))
+            sets |= {name: _against(sets[name], name, [self._readers["train"]()]) for name in ranked}
+        return sets
 
     def _with_groups(self, name: str, found: SampleTable) -> SampleTable:
         return found if isinstance(found, ListedPairs) else super()._with_groups(name, found)
@@ -300,26 +308,33 @@ def image_numbers(query: SampleTable, gallery: SampleTable) -> list[np.ndarray]:
     return np.split(np.unique(hashes, return_inverse=True)[1], [len(query)])
 
 
-def _by_own_protocol(sets: Sets, split: str) -> SampleTable:
+def _by_own_protocol(sets: Sets, split: str, is_closed: bool | None) -> SampleTable:
     """Returns a scored set. If it mostly shows training identities, its gallery is the images of the sets before it."""
-    scored, train = sets[split](), sets["train"]()
-    shared = len(set(scored.classes) & set(train.classes))
-    if not scored.gallery and 2 * shared <= len(scored.classes):
+    scored = sets[split]()
+    if is_closed is False:
         return scored
-    # Numbers may start anew in each split, unless one list gives them all.
-    lists = ((scored.source, train.source), (scored.stated, train.stated))
-    is_one_list = any(first and first == second for first, second in lists)
-    if not (scored.gallery or is_one_list) and all(map(str.isdecimal, scored.classes)):
-        say(
-            f"Note     {shared:,} identities of {split} have numbers that train has too. They are taken to be others. "
-            "If they are the same, call the training set `database`."
-        )
-        return scored
-    known = [sets[name]() for name in ("train", "val") if name in sets and name != split]
-    gallery = scored.gallery or SampleTable.concat(known)
-    limit = " The scores say nothing of new identities." if shared else ""
+    train = sets["train"]()
+    if not is_closed:
+        if 2 * len(set(scored.classes) & set(train.classes)) <= len(scored.classes):
+            return scored
+        # Numbers may start anew in each split, unless one list gives them all.
+        lists = ((scored.source, train.source), (scored.stated, train.stated))
+        if all(map(str.isdecimal, scored.classes)) and not any(first and first == second for first, second in lists):
+            say(
+                f"Note     {split} has identities with the numbers of training ones. They are taken to be others. If "
+                "they are the same, add data.closed_set=true."
+            )
+            # Under these names they stay apart in a pack or a table, which is one list.
+            return replace(scored, classes=[f"{split} {number}" for number in scored.classes], stated=())
+    return _against(scored, split, [sets[name]() for name in ("train", "val") if name in sets and name != split])
+
+
+def _against(scored: SampleTable, name: str, known: list[SampleTable]) -> SampleTable:
+    """Gives a closed set its gallery. The first of `known` is the training set."""
+    gallery, shared = SampleTable.concat(known), len(set(scored.classes) & set(known[0].classes))
     say(
-        f"Note     {shared:,} of the {len(scored.classes):,} {split} identities are training identities. The {split} "
-        f"images query the {len(gallery):,} known images.{limit}"
+        f"Note     {shared:,} of the {len(scored.classes):,} {name} identities are training identities, by their "
+        f"names. So the {name} images query the {len(gallery):,} known images, and their scores say nothing of new "
+        "identities. data.closed_set=false matches them against each other."
     )
     return replace(scored, gallery=gallery)
