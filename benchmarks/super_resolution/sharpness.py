@@ -5,6 +5,7 @@ It scores the degraded Set5, and photos from `imagenet-val`, which no run trains
 
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from benchmarks.common import parser, print_table
@@ -25,10 +26,14 @@ def main() -> None:
         for photo in sorted(given.data.glob("imagenet-val/val/*/*"))[::18][:PHOTOS]:
             shutil.copy(photo, held_out)
         sets = {"Set5": str(given.data / "restoration/Set5-worn"), "photos": str(held_out)}
-        for recipe, keys in (("sr_photo", []), ("sr_gan", [f"init_from={runs / 'sr_photo'}"])):
-            seconds = cpu_seconds(recipe, given.data / "imagenet-photos", runs / recipe, keys)
+        for recipe, keys in (("bicubic", None), ("sr_photo", []), ("sr_gan", [f"init_from={runs / 'sr_photo'}"])):
             asked = {"data.val_root": sets, "loss.perceptual_weight": 1}
-            scores = [evaluate(runs / recipe, asked | {"perceptual.name": judge}).metrics for judge in JUDGES]
+            if keys is None:  # It shows what a step on these scales is worth.
+                seconds, score, asked = 0.0, partial(evaluate, None, recipe="sr_photo"), asked | {"model.name": recipe}
+            else:
+                seconds = cpu_seconds(recipe, given.data / "imagenet-photos", runs / recipe, keys)
+                score = partial(evaluate, runs / recipe)
+            scores = [score(asked | {"perceptual.name": judge}).metrics for judge in JUDGES]
             for name in sets:
                 distances = (f"{each[f'val/{name}/perceptual']:.4f}" for each in scores)
                 rows.append([recipe, name, f"{scores[0][f'val/{name}/psnr']:.2f}", *distances, f"{seconds:.0f}"])
