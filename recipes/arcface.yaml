@@ -7,7 +7,7 @@
 # Command:   python train.py recipe=arcface data.root=/data/ms1m-retinaface-t1 trainer.devices=8
 # Published: on MS1MV3, true accepts of 96.37% on IJB-C at a false-accept rate of 1e-4 (arcface_torch's README). That run
 #            used every class, as head.sample_rate=1 does; 0.2 is the rate of its recipes for larger sets
-# Proof:     none; this code has not trained on faces
+# Proof:     trained only briefly: a small network on half of LFW's people verifies 67% of the others' pairs, from 62%
 # Cost:      about 101,000 steps on MS1MV3
 defaults:
   - /optimizer/sgd

@@ -2,11 +2,11 @@
 # A second stage with a perceptual and an adversarial loss, which invent detail
 #
 # Source:   Real-ESRGAN's losses, discriminator and moving average (Wang et al., 2021), with a narrower discriminator,
-#           ResNet-18 in place of VGG-19, and the milder degradation of sr_photo
+#           VGG-16 in place of VGG-19, a lighter adversarial loss, and the milder degradation of sr_photo
 # Command:  python train.py recipe=sr_gan data.root=~/photos init_from=RUN_OR_FILE
-# Proof:    none of its quality: it has not been trained to its end, and 500 steps from sr_photo added a fine grid
-#           and no sharpness. Its losses and gradients are those of a plain loop with two optimizers
-# Cost:     about 25 minutes on one CPU core
+# Proof:    trained: from sr_photo it gives crisper texture for 0.6 dB on a degraded Set5, but no lower distance in
+#           other networks (docs/benchmarks.md). Its losses and gradients are those of a plain loop with two optimizers
+# Cost:     about half an hour on one CPU core
 defaults:
   - /schedule/cosine
   - _self_

@@ -211,7 +211,7 @@ def test_each_augmentation_does_what_its_key_says():
 @pytest.mark.parametrize("form", ["folders", "column", "files"])
 @pytest.mark.parametrize(
     ("known", "asked", "prefix"),
-    [("train", "test", "cow"), ("train", "val", "cow"), ("database", "query", ""), ("database", "test", "")],
+    [("train", "test", "cow"), ("database", "val", "cow"), ("database", "query", ""), ("database", "test", "")],
 )
 def test_a_closed_set_is_scored_against_its_known_images(form, known, asked, prefix, tmp_path, capsys):
     rows = {known: [], asked: []}

@@ -63,7 +63,7 @@ class PerceptualDistance:
             raise RecipeError(f"perceptual.layers: {unknown} is none of {format_truncated(list(names)[1:], 12)}.")
         if config.layers:
             return dict(zip_longest(config.layers, config.weights))
-        if known := _VGG_LAYERS.get(str(config.name).removeprefix("timm/").partition(".")[0]):
+        if known := _VGG_LAYERS.get(config.target or str(config.name).removeprefix("timm/").partition(".")[0]):
             return known
         example = self.normalize.scale.new_zeros(1, 3, *_TRIAL_SIZE)
         outputs, blocks = self._features(example, names), blocks_of(self.network)

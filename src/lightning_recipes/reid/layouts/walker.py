@@ -60,7 +60,8 @@ class IdentityWalker(Walker):
         if ("query" in sets) != ("gallery" in sets):
             has, lacks = ("queries", "gallery") if "query" in sets else ("a gallery", "queries")
             raise RecipeError(f"{self.key}={root} has {has} and no {lacks}. Scoring takes both.")
-        scored = sets.keys() & {"val", "test"} if "train" in sets else ()
+        # With no test set, `val` is the user's own choice and follows no published protocol.
+        scored = sets.keys() & {"val", "test"} if "train" in sets and (is_closed or "test" in sets) else ()
         return sets | {split: cache(partial(_by_own_protocol, sets, split, is_closed)) for split in scored}
 
     def known_layout(self, top: Folder) -> Sets:
