@@ -1,4 +1,5 @@
 import copy
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torchvision
 from PIL import Image
 from torch.nn import functional
 
-from lightning_recipes import Interrupted, RecipeError, evaluate, export, load, predict, train
+from lightning_recipes import Interrupted, RecipeError, evaluate, export, load, load_recipe, predict, train
 from lightning_recipes.super_resolution.config import PerceptualConfig
 from lightning_recipes.super_resolution.perceptual import PerceptualDistance
 from lightning_recipes.super_resolution.pixels.resize import downscale
@@ -119,13 +120,40 @@ def test_the_discriminator_continues_and_is_in_no_export(run, keys, monkeypatch)
     assert exported.keys() == load(keys["init_from"]).network.state_dict().keys()
 
 
-def test_with_no_start_it_says_what_to_train_first(root):
+def test_a_start_brings_its_network_and_not_how_it_was_trained(keys, root, reports, capsys):
+    start = CASE.train(root, run_dir="start", **{"model.freeze": True, "data.pixel_range": [0, 200]})
+    run = train("sr_gan", keys | {"init_from": start.dir, "trainer.max_steps": 1})
+    config = load_recipe(None, {"resume": run.dir})
+    assert (config.model.freeze, tuple(config.data.pixel_range)) == (False, (0, 200))
+    assert "the start, ours" in (run.dir / "report.html").read_text()
+    shutil.copytree(keys["init_from"], "start", dirs_exist_ok=True)
+    train(resume=run.dir, overrides={"trainer.max_steps": 2})
+    assert "the start, ours" not in (run.dir / "report.html").read_text()
+    assert "The report lacks the start" in capsys.readouterr().out
+
+
+def test_layers_and_sizes_are_tried_and_a_files_head_may_be_for_any_classes():
+    torch.save(torchvision.models.squeezenet1_1(num_classes=3).state_dict(), "weights.pt")
+    keys = {"name": "squeezenet1_1", "init_from": "weights.pt"}
+    assert PerceptualDistance(PerceptualConfig(**keys))(*torch.rand(2, 1, 3, 8, 8)) > 0
+    with pytest.raises(RecipeError, match="none of the layers that give a tensor"):
+        PerceptualDistance(PerceptualConfig(**keys, layers=["stem"]))(*torch.rand(2, 1, 3, 8, 8))
+    with pytest.raises(RecipeError, match=r"do not fit perceptual\.name"):
+        PerceptualDistance(PerceptualConfig(**keys | {"name": "squeezenet1_0"}))(*torch.rand(2, 1, 3, 8, 8))
+
+
+def test_with_no_start_it_says_what_to_train_first(root, keys):
+    with pytest.raises(RecipeError, match="misspelt does not exist"):
+        train("sr_gan", keys | {"init_from": "misspelt"})
+    with pytest.raises(RecipeError, match="does not bring its network"):
+        train("sr_gan", keys | {"init_from": export(keys["init_from"], output="bare.safetensors")})
     with pytest.raises(RecipeError, match="Train recipe=sr_photo first"):
         train("sr_gan", {"data.root": root})
 
 
 def test_the_report_shows_the_start_and_photos_with_no_truth(keys, tmp_path, reports):
     (tmp_path / "poor").mkdir()
+    (tmp_path / "poor" / "broken.png").write_text("no image")
     Image.fromarray(photo(0, 30, 200)).convert("LA").save(tmp_path / "poor" / "scan.png")
     page = (train("sr_gan", keys | {"data.preview_root": "poor"}).dir / "report.html").read_text()
     for words in ("Bicubic, the start, ours and the truth", "at full size", "start\nscan.png", "val/perceptual"):

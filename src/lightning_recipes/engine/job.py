@@ -30,7 +30,7 @@ from lightning_recipes.engine.run_folder.folder import RunFolder, Summary
 from lightning_recipes.engine.run_folder.logs import MetricsTable, outside_loggers, tensorboard_logger
 from lightning_recipes.engine.run_folder.result import Result, Run, regression_warnings
 from lightning_recipes.engine.trainer import build_trainer, fit_arguments, instantiate_section
-from lightning_recipes.networks.checkpoints import Description, read_checkpoint
+from lightning_recipes.networks.checkpoints import Description, checksum, read_checkpoint
 from lightning_recipes.networks.layers import freeze
 from lightning_recipes.networks.weights import build_for
 from lightning_recipes.schema.recipe import RecipeConfig
@@ -110,6 +110,8 @@ class Job:
         trial = config.trainer.fast_dev_run or not config.trainer.validates
         self.module.scores_start = task.starts_trained and not (self.resumed or trial)
         fresh = Description(config=config.plain(), spec=spec, facts=facts.model_dump(mode="json"))
+        if not self.resumed and task.initial_weights:
+            fresh.start_crc32 = checksum(task.initial_weights.tensors)
         self.description = self.description.model_copy(update={"config": fresh.config}) if self.resumed else fresh
         self.summary = Summary.of(config, self.module, self.data, self.hardware)
         self._print_summary()

@@ -16,7 +16,7 @@ from lightning_recipes.base.paths import absolute
 from lightning_recipes.config.compose import Recipe, load_recipe, with_overrides
 from lightning_recipes.core.predictor import Predictor
 from lightning_recipes.core.task import Task
-from lightning_recipes.networks.checkpoints import Checkpoint, read_checkpoint
+from lightning_recipes.networks.checkpoints import Checkpoint, checksum, read_checkpoint
 from lightning_recipes.networks.layers import is_named
 from lightning_recipes.networks.onnx_files import BUILT_IN_KEYS, ForeignOnnx, is_onnx, read_onnx
 from lightning_recipes.networks.weights import Weights, build_for, load_weights
@@ -64,10 +64,14 @@ class Model:
 
     def start(self) -> Predictor | None:
         """Opens the weights that a run started from, if they are still there and were a whole model."""
-        saved = self.checkpoint.description.config if self.checkpoint else {}
+        if not (self.checkpoint and (saved := self.checkpoint.description).config.get("init_from")):
+            return None
+        keys = {key: saved.config[key] for key in (*_START, "init_rename") if saved.config.get(key)}
         with suppress(RecipeError):
-            keys = {key: saved[key] for key in (*_START, "init_rename") if saved.get(key)}
-            return Model(self.config.model_copy(update=keys)).predictor() if "init_from" in keys else None
+            start = Model(self.config.model_copy(update=keys))
+            if (weights := start.task.initial_weights) and saved.start_crc32 in (None, checksum(weights.tensors)):
+                return start.predictor()
+        say(f"Note     The report lacks the start, since {keys['init_from']} has changed or is of another form.")
         return None
 
     def build_network(self, facts: Any) -> nn.Module:

@@ -59,6 +59,8 @@ class Description(BaseModel):
     """The folder beside the file that holds what each rank kept to itself."""
     shard_files: list[str] = []
     """The files in that folder."""
+    start_crc32: int | None = None
+    """The checksum of the weights of `init_from`, by which they are known again."""
     complete: bool = False
     """Whether training ended here."""
 

@@ -107,7 +107,7 @@ class LossConfig(Replaceable):
     """Your own loss of (outputs, targets) in [0, 1], in place of L1. Other keys go to its constructor."""
     perceptual_weight: Annotated[NonNegativeFloat, UsedBy("evaluate")] = 0.0
     """The weight of the distance in the features of the network under `perceptual`. It adds the score `perceptual`."""
-    gan_weight: NonNegativeFloat = 0.0
+    gan_weight: Annotated[NonNegativeFloat, UsedBy("evaluate")] = 0.0
     """The weight of the adversarial loss, which invents detail. It adds that score too."""
 
 

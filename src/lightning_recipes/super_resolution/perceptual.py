@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.data.listing import spread
-from lightning_recipes.networks.layers import blocks_of
+from lightning_recipes.networks.layers import blocks_of, is_transformer
 from lightning_recipes.networks.probing import choose_memory_format
 from lightning_recipes.networks.weights import load_weights, read_weights
 from lightning_recipes.networks.zoo import find_architecture
@@ -25,7 +25,7 @@ _VGG_LAYERS: dict[str, dict[str, float | None]] = {
     # Real-ESRGAN's layers and weights.
     "vgg19": {"features.2": 0.1, "features.7": 0.1, "features.16": 1.0, "features.25": 1.0, "features.34": 1.0},
 }
-_TRIAL_SIZE, _TOKEN_BLOCKS, _SCORED_SIDE, _SMALLEST_SIDE = (67, 71), 4, 512, 32
+_TRIAL_SIZES, _BLOCKS, _SCORED_SIDE = ((32, 37), (67, 71)), 4, 512
 
 
 class _AllFound(Exception):
@@ -41,6 +41,7 @@ class PerceptualDistance:
         self.config = config.model_copy(update={"pretrained": False}) if config.init_from else config
         self.architecture = find_architecture(self.config, key="perceptual")
         self.spec = self.architecture.spec()
+        self.size: tuple[int, int] | None = None
 
     @cached_property
     def network(self) -> nn.Module:
@@ -48,28 +49,51 @@ class PerceptualDistance:
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             network = self.architecture.build(classes, self.spec, pretrained=True, keep_head=True)
             if self.config.init_from:
-                load_weights(network, read_weights(Path(self.config.init_from)))
-            try:
-                self.normalize, self.size = choose_memory_format(network, self.spec.overridden(size=_TRIAL_SIZE)), None
-            except RecipeError:  # It takes only some sizes, as most transformers do.
-                self.normalize, self.size = choose_memory_format(network, self.spec), self.spec.size
+                self._load(network, Path(self.config.init_from), classes)
+            self._try_sizes(network)
         return network.eval().requires_grad_(False)
+
+    def _load(self, network: nn.Module, path: Path, classes: int) -> None:
+        """The head is never run, so the file's may be for any classes."""
+        weights = read_weights(path)
+        try:
+            load_weights(network, weights, self.architecture.head_keys(network, classes, self.spec))
+        except RecipeError:
+            raise RecipeError(f"The weights in {path} do not fit perceptual.name and perceptual.args.") from None
+
+    def _try_sizes(self, network: nn.Module) -> None:
+        """Finds the side that patches are enlarged to, or else the one size that it takes, as most transformers do."""
+        for size in _TRIAL_SIZES:
+            with suppress(RecipeError):
+                self.normalize = choose_memory_format(network, self.spec.overridden(size=size))
+                self.smallest = min(size)
+                return
+        self.normalize, self.size = choose_memory_format(network, self.spec), self.spec.size
 
     @cached_property
     def layers(self) -> dict[str, float | None]:
         """The weight of each layer that is compared. None means that its difference is taken relative to its size."""
-        names, config = dict(self.network.named_modules()), self.config
-        for unknown in (name for name in config.layers if name not in names):
-            raise RecipeError(f"perceptual.layers: {unknown} is none of {format_truncated(list(names)[1:], 12)}.")
+        config = self.config
+        known = _VGG_LAYERS.get(config.target or str(config.name).removeprefix("timm/").partition(".")[0])
+        if known and not config.layers:
+            return known
+        names = dict(self.network.named_modules())
+        outputs = self._features(self.normalize.scale.new_zeros(1, 3, *_TRIAL_SIZES[-1]), names)
+        for unknown in (name for name in config.layers if name not in outputs):
+            raise RecipeError(
+                f"perceptual.layers: {unknown} is none of the layers that give a tensor: "
+                f"{format_truncated(list(outputs), 12)}."
+            )
         if config.layers:
             return dict(zip_longest(config.layers, config.weights))
-        if known := _VGG_LAYERS.get(config.target or str(config.name).removeprefix("timm/").partition(".")[0]):
-            return known
-        example = self.normalize.scale.new_zeros(1, 3, *_TRIAL_SIZE)
-        outputs, blocks = self._features(example, names), blocks_of(self.network)
-        maps = {each.shape[2:]: name for name, each in outputs.items() if each.ndim == 4 and each.shape[3] > 1}
-        tokens = [name for name, each in outputs.items() if each.ndim == 3 and names[name] in blocks]
-        if not (chosen := [tokens[at] for at in spread(len(tokens), _TOKEN_BLOCKS)] or list(maps.values())):
+        parts = blocks_of(self.network)
+        blocks = [name for name, each in outputs.items() if each.ndim > 2 and names[name] in parts]
+        if is_transformer(self.network) or any(outputs[name].ndim == 3 for name in blocks):
+            chosen = [blocks[at] for at in spread(len(blocks), _BLOCKS)]
+        else:
+            maps = {each.shape[2:]: name for name, each in outputs.items() if each.ndim == 4 and each.shape[3] > 1}
+            chosen = list(maps.values())
+        if not chosen:
             raise RecipeError("The perceptual network has no feature maps. Name its layers with perceptual.layers.")
         return dict.fromkeys(chosen)
 
@@ -108,7 +132,7 @@ class PerceptualDistance:
             if len(found) == len(names):
                 raise _AllFound
 
-        size = self.size or tuple(max(side, _SMALLEST_SIDE) for side in images.shape[2:])
+        size = self.size or tuple(max(side, self.smallest) for side in images.shape[2:])
         images = images if size == images.shape[2:] else functional.interpolate(images, size, mode="bilinear")
         with ExitStack() as hooks, suppress(_AllFound):
             for name in names:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_recipes.base.console import warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.core.pictures import Gallery, Picture, tile, training_samples
-from lightning_recipes.data.listing import list_images, spread
+from lightning_recipes.data.listing import FileList, list_images, spread
 from lightning_recipes.super_resolution.config import UpscaleConfig
 from lightning_recipes.super_resolution.data import SuperResolutionDataModule
 from lightning_recipes.super_resolution.module import worst_squares
@@ -48,12 +48,14 @@ def pictures(ours: Upscaler, start: Upscaler | None, data: SuperResolutionDataMo
 
 
 def _previews(upscalers: dict[str, Upscaler], folder: Path, ours: Upscaler) -> list[Gallery]:
-    try:
-        files = list_images(folder)
-        shown = spread(len(files), _IMAGES)
-        lows = {files.name(at): read_bitmap(files[at], ours.spec.pixel_range).pixels for at in shown}
-    except (RecipeError, OSError) as error:
-        warn(f"The report leaves out data.preview_root: {error}")
+    files, lows = list_images(folder) if folder.is_dir() else FileList(folder, ()), {}
+    for at in spread(len(files), _IMAGES):
+        try:
+            lows[files.name(at)] = read_bitmap(files[at], ours.spec.pixel_range).pixels
+        except RecipeError as error:
+            warn(f"The report leaves out a photo of data.preview_root: {error}")
+    if not lows:
+        warn(f"The report shows no photo of data.preview_root={folder}.")
         return []
     rows = [
         {f"{model}\n{name}": image for model, image in _upscaled(upscalers, low).items()} for name, low in lows.items()

@@ -16,6 +16,7 @@ from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.core.task import Task
+from lightning_recipes.data.listing import existing_folder, image_files
 from lightning_recipes.networks.checkpoints import Checkpoint, Description, read_checkpoint, read_torch_file
 from lightning_recipes.networks.onnx_files import is_onnx
 from lightning_recipes.networks.weights import Weights, load_weights, read_weights, renamed
@@ -49,8 +50,14 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
 
     def __init__(self, config: SuperResolutionConfig) -> None:
         super().__init__(config)
-        if config.loss.gan_weight and not (config.init_from or config.model.name or config.model.target):
-            raise RecipeError(_TRAIN_FIRST)
+        if not (config.model.name or config.model.target):
+            if config.init_from:
+                raise RecipeError(
+                    f"{read_weights(Path(config.init_from)).path} does not bring its network here, as a run or one of "
+                    "the community's files does without init_rename. Set model.name, model.args and data.scale."
+                )
+            if config.loss.gan_weight:
+                raise RecipeError(_TRAIN_FIRST)
         find_network(config.model)
         self._has_new_upsampler = False
         self._discriminator: dict[str, Tensor] = {}
@@ -73,11 +80,13 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
     def inherited(cls, config: Any) -> dict[str, Any]:
         """One of the community's files brings its network, scale and channels. A run of such a network brings that.
 
-        Where the recipe names no network, any run brings all three, and the size of its discriminator.
+        Where the recipe names no network, any run brings all three, its pixel range and its discriminator's size.
         """
         if not config.init_from or config.init_rename or config.model.target:
             return {}
         path = Path(config.init_from)
+        if not (config.model.name or path.exists()):
+            raise RecipeError(f"init_from={path} does not exist, and the recipe takes its network from there.")
         with suppress(RecipeError):  # The run will say what is wrong with it.
             if file := read_community_file(path):
                 # Our RCAN loads these too, and can be told the settings that they do not record.
@@ -85,7 +94,8 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
             saved = read_checkpoint(path, verify=False).description.config
             model = saved.get("model") or {}
             if not config.model.name and saved.get("task") == "super_resolution":
-                taken = {"model": model, "data": {key: saved["data"][key] for key in ("scale", "channels")}}
+                data = {key: saved["data"].get(key) for key in ("scale", "channels", "pixel_range")}
+                taken = {"model": model | {"freeze": False}, "data": data}
                 has_discriminator = saved.get("loss", {}).get("gan_weight") and "discriminator" in saved
                 return taken | (
                     {"discriminator": {"width": saved["discriminator"]["width"]}} if has_discriminator else {}
@@ -123,8 +133,12 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
             raise RecipeError("model.name=bicubic has no parameters to train. Use `evaluate` to score it.")
         if "train" in splits and config.loss.gan_weight and config.data.patch_size * config.data.scale < 8:
             raise RecipeError("The discriminator needs outputs of 8 pixels or more. Raise data.patch_size.")
-        if self.for_training and (preview := config.data.preview_root) and not Path(preview).is_dir():
-            raise RecipeError(f"data.preview_root={preview} is not a folder.")
+        if (
+            self.for_training
+            and (preview := config.data.preview_root)
+            and not any(image_files(existing_folder(preview, "data.preview_root")))
+        ):
+            raise RecipeError(f"data.preview_root={preview} holds no images.")
         return SuperResolutionDataModule(
             **config.data.model_dump(),
             augment=config.augment,
