@@ -13,8 +13,8 @@ from lightning_recipes.config.checks import advise_on_other_tools_keys, refuse_c
 from lightning_recipes.config.files import ROOT, list_recipes, read_yaml
 from lightning_recipes.config.merge import changes, escape, merge
 from lightning_recipes.config.overrides import Overrides, as_mapping, flatten, literal, needs_hydra, nest, parse
-from lightning_recipes.schema.recipe import RecipeConfig
-from lightning_recipes.schema.section import Section, checked
+from lightning_recipes.schema.recipe import ModelConfig, RecipeConfig
+from lightning_recipes.schema.section import Section, checked, fields
 from lightning_recipes.schema.tasks import config_type_of, find_task, own_tasks
 from lightning_recipes.schema.trust import require_trust
 
@@ -172,8 +172,9 @@ def _pinned_keys(asked: RecipeConfig, saved: RecipeConfig) -> dict[str, Any]:
     tags = [key for key, value in wanted.items() if key.endswith(".pretrained") and value is True]
     definitions = [key for key in ("model.definition", "teacher.definition") if key in wanted]
     pinned = {key: before[key] for key in (*tags, *definitions) if before.get(key) or (key in tags and saved.init_from)}
-    if saved.init_from:  # Its file may have set keys of the network that the recipe leaves open.
-        pinned |= {
-            key: before[key] for key in before if key.startswith("model.") and wanted.get(key, 1) in (None, False)
+    if saved.init_from:  # Its file may have set a task's own keys of the network, where the recipe leaves them off.
+        own = {
+            f"model.{key}": field for key, field in fields(type(saved.model)).items() if key not in fields(ModelConfig)
         }
+        pinned |= {key: before[key] for key, field in own.items() if not (field.default or wanted.get(key))}
     return pinned | ({} if saved.optimizer.transformer_lr else {"optimizer.transformer_lr": None})

@@ -88,11 +88,12 @@ class Reidentifier(Predictor):
         """Return each query's best matches in a saved gallery, a folder or some images. A file never matches itself."""
         checked(ReidentifierOptions, {"top_k": top_k, "false_accept": false_accept})
         if isinstance(gallery, str | os.PathLike):
-            return IdentityGallery.open(gallery, self).match(queries, top_k, false_accept, per_identity)
+            gallery = IdentityGallery.open(gallery, self)
         if isinstance(gallery, IdentityGallery):
             if (maker := gallery.model.model_id) != self.model_id:
                 raise RecipeError(f"The gallery was made by {maker.contrast(self.model_id)}.")
-            return gallery.match(queries, top_k, false_accept, per_identity)
+            # Passed only where it is set, since a user's subclass may not take it.
+            return gallery.match(queries, top_k, false_accept, **({"per_identity": True} if per_identity else {}))
         images = as_list(gallery)
         paths, unknown = [str(path_of(image) or "") for image in images], [""] * len(images)
         entries = Entries(Vectors.of(embed_all(self, images).numpy()), paths, unknown, unknown)
