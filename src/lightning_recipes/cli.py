@@ -182,8 +182,9 @@ For a classifier:
 Re-identification writes a gallery of embeddings to the folder `output`. Its input may also be a label file.
   append=true                add to that gallery, and drop none of its images
   gallery=SAVED|DIR|FILE     write matches instead, from a saved gallery, a folder of images or a label file
+  per_identity=true          list each identity once, by its best image
   false_accept=X             mark matches as accepted so that this share of strangers get one
-  calibration=FILE.json      take that threshold from an output of evaluate, not from the run's validation
+  calibration=FILE.json      take that threshold from an output of evaluate, not from the gallery or the run
 
 An upscaler writes images.
   scale=N                    resize each to N times its input

@@ -344,7 +344,8 @@ CASES = {
     ),
 }
 OWN_TESTS = ["If they are not, set", "Name one with", "when training with", "name it as"]
-"""The words before the fixes that the last tests here try."""
+OWN_TESTS += ["say nothing of new identities.", "If they are the same, add"]
+"""The words before the fixes that the last tests here try, or those of closed sets in `reid/test_data.py`."""
 NO_FIXES = [
     "has no effect with",
     "held out{} with",
