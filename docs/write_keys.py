@@ -67,7 +67,8 @@ def page() -> str:
     parts = [OPENING, table("## Every recipe", rows(RecipeConfig))]
     for name, title in TASKS.items():
         task, base = find_task(name), find_task("classification").config_type if name == "int8" else RecipeConfig
-        parts.append(table(f"## {title}", [line for line in rows(task.config_type) if line not in rows(base)]))
+        inherited = rows(base)
+        parts.append(table(f"## {title}", [line for line in rows(task.config_type) if line not in inherited]))
         if name != "int8":
             parts.append(table(f"### `predict` for {title.lower()}", rows(task.predict_options_type)))
     parts += [table(f"## `{command}`", rows(options)) for command, options in COMMANDS.items()]

@@ -1,5 +1,7 @@
 """Weight files in other libraries' layouts give the embeddings that those libraries' networks compute."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -210,13 +212,14 @@ def test_an_osnet_has_torchreids_parameter_count(name, count):
     assert sum(parameter.numel() for parameter in OSNETS[name](num_classes=1)[:-1].parameters()) == count
 
 
+def batch_norm(state, x, name):
+    return functional.batch_norm(x, *(state[f"{name}.{k}"] for k in ("running_mean", "running_var", "weight", "bias")))
+
+
 def paper_osnet(state, images):
     """Each block sums four gated streams of 1 to 4 light convolutions, between two pointwise ones."""
 
-    def norm(x, name):
-        return functional.batch_norm(
-            x, *(state[f"{name}.{k}"] for k in ("running_mean", "running_var", "weight", "bias"))
-        )
+    norm = partial(batch_norm, state)
 
     def conv(x, name, stride=1):
         weight = state[f"{name}.weight"]
@@ -254,10 +257,7 @@ def test_torchreids_osnet_loads_as_it_is():
 def paper_iresnet18(state, images):
     """BN, convolution, BN, PReLU, convolution, BN in each unit; then BN, a linear layer and BN."""
 
-    def norm(x, name):
-        return functional.batch_norm(
-            x, *(state[f"{name}.{k}"] for k in ("running_mean", "running_var", "weight", "bias"))
-        )
+    norm = partial(batch_norm, state)
 
     def conv(x, name, stride=1):
         return functional.conv2d(x, weight := state[f"{name}.weight"], None, stride, weight.shape[2] // 2)

@@ -181,30 +181,24 @@ class TaskDataModule(pl.LightningDataModule):
         """Returns the test set where one was read, and otherwise the validation set."""
         return self._scored_loaders("test" if self.scored_sets["test"] else "val")
 
-    def features_of(
-        self, samples: Samples, compute: Forward, keep: Sequence[str] = (), title: str = "Features"
-    ) -> dict[str, torch.Tensor]:
+    def features_of(self, samples: Samples, compute: Forward, keep: Sequence[str] = ()) -> dict[str, torch.Tensor]:
         """Returns the `features` that `compute` gives for a whole set's images, and their `keep`, in the set's order.
 
         Every rank calls it and does a part of the work.
         """
-        rank, world_size = self._rank_and_world_size()
-        sampler = ScoreBatchSampler(len(samples), batch_size=self.score_batch_size(), rank=rank, world_size=world_size)
-        batches, device = filterfalse(is_padding, self.loader(samples, sampler)), self._device()
-        own = extract_features(
-            lambda images: compute(images.to(device)), batches, len(sampler), ["index", *keep], title
-        )
+        sampler, device = self._score_sampler(samples), self._device()
+        batches = filterfalse(is_padding, self.loader(samples, sampler))
+        own = extract_features(lambda images: compute(images.to(device)), batches, len(sampler), ["index", *keep])
         found = concatenate(ranks.gather(own))
         order = found.pop("index").argsort()
         return {key: values[order] for key, values in found.items()}
 
-    def _scored_loaders(self, split: str) -> list[Iterable[Batch]]:
+    def _score_sampler(self, samples: Samples) -> ScoreBatchSampler:
         rank, world_size = self._rank_and_world_size()
-        size = self.score_batch_size()
-        loaders = [
-            self.loader(samples, ScoreBatchSampler(len(samples), batch_size=size, rank=rank, world_size=world_size))
-            for samples in self.scored_sets[split]
-        ]
+        return ScoreBatchSampler(len(samples), batch_size=self.score_batch_size(), rank=rank, world_size=world_size)
+
+    def _scored_loaders(self, split: str) -> list[Iterable[Batch]]:
+        loaders = [self.loader(samples, self._score_sampler(samples)) for samples in self.scored_sets[split]]
         rebuilds = any(getattr(self.trainer, name, False) for name in ("predicting", "overfit_batches"))
         return [_HiddenSampler(loader) if rebuilds else loader for loader in loaders]
 

@@ -67,13 +67,12 @@ def _galleries(title: str, rows: list[dict[str, Tensor]], note: str, has_full_si
     """Each row has images by their captions, from bicubic's to the best."""
     squares = [zip(worst_squares(list(row.values())), row, strict=True) for row in rows]
     enlarged = [[tile(square, caption, exact=True) for square, caption in row] for row in squares]
-    whole = [[tile(image, caption, side=_SIDE, quality=95) for caption, image in row.items()] for row in rows]
-    return [
-        Gallery(
-            title=title, note=f"{note} Enlarged, where they differ most from bicubic.", rows=enlarged, height=_SIDE
-        ),
-        *[Gallery(title="The same at full size", note="The centre of each.", rows=whole, height=_SIDE)] * has_full_size,
-    ]
+    note += " Enlarged, where they differ most from bicubic."
+    found = [Gallery(title=title, note=note, rows=enlarged, height=_SIDE)]
+    if has_full_size:
+        whole = [[tile(image, caption, side=_SIDE, quality=95) for caption, image in row.items()] for row in rows]
+        found.append(Gallery(title="The same at full size", note="The centre of each.", rows=whole, height=_SIDE))
+    return found
 
 
 def _upscaled(upscalers: dict[str, Upscaler], low: np.ndarray) -> dict[str, Tensor]:

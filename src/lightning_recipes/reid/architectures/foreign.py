@@ -1,6 +1,6 @@
 """The ResNet files of reid-strong-baseline, fast-reid and torchreid, under the keys of our `Embedder`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,10 +31,10 @@ class ForeignWeights:
         return len(self.tensors["project.weight"]) if "project.weight" in self.tensors else None
 
 
-def added_layers(keys: Iterable[str]) -> dict[str, bool]:
+def added_layers(keys: Collection[str]) -> list[str]:
     """Returns the `model.*` keys for the layers that a ResNet's file has beside the usual ones."""
-    text = " .".join(["", *keys])
-    return {key: True for key, mark in (("ibn", ".bn1.IN."), ("non_local", ".NL_2.")) if mark in text}
+    marks = {"ibn": ".bn1.IN.", "non_local": ".NL_2."}
+    return [name for name, mark in marks.items() if any(mark in f".{key}" for key in keys)]
 
 
 def recognise_foreign(weights: Weights) -> ForeignWeights | None:

@@ -162,10 +162,8 @@ class IdentityGallery:
 
         With `per_identity`, each identity comes once, by its best image.
         """
-        entries, threshold = (
-            require_images(self._entries),
-            None if false_accept is None else self.threshold(false_accept),
-        )
+        entries = require_images(self._entries)
+        threshold = None if false_accept is None else self.threshold(false_accept)
         return search(self.model, entries, queries, top_k, threshold, per_identity)
 
     def save(self, folder: _PathLike | None = None, *, overwrite: bool = False) -> Path:
