@@ -152,6 +152,7 @@ The images keep their bytes unless one of the first two keys is given.
   image_column=NAME, label_column=NAME, split_column=NAME, camera_column=NAME, pattern=GLOB, leave_out=[...],
   multi_label=true, minus_one=...  how to read the data, as the data.* keys of those names say
   group_by=COLUMN       a column of shards or of another table that the pack is to keep
+  closed_set=true       re-identification: val and test show the training identities
   overwrite=true        replace an earlier pack
   workers=N             processes; by default one per core
   task=NAME             whose layouts the input is read by, where the wrong one is recognised""",

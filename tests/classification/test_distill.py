@@ -79,8 +79,8 @@ def test_a_student_takes_the_teachers_data_and_split_and_pays_for_it_once(teache
     first = train("distill", student(teacher), trust=True)
     again = train("distill", student(teacher, report=False))
     assert facts(first.dir)["split"]["held_names"] == facts(teacher)["split"]["held_names"]
-    assert "Teacher  54 images computed, 0 from" in (first.dir / "train.log").read_text()
-    assert "Teacher  0 images computed, 54 from" in (again.dir / "train.log").read_text()
+    assert "Teacher  54 computed, 0 from" in (first.dir / "train.log").read_text()
+    assert "Teacher  0 computed, 54 from" in (again.dir / "train.log").read_text()
     assert_identical(weights(again.dir), weights(first.dir))
     score = evaluate(teacher).metrics
     assert facts(first.dir)["teacher"]["scores"]["loss"] == pytest.approx(score["val/loss"], abs=1e-5)

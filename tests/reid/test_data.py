@@ -239,6 +239,9 @@ def test_numbers_that_two_folders_share_are_other_identities_and_it_is_said(tmp_
     closed = ReidDataModule(tmp_path / "herd", splits=["test"], closed_set=True)
     assert closed.scored_sets["test"][0].gallery_files.name(0).startswith(("0/", "train/"))
     assert len(closed.scored_sets["test"][0]) == 12
+    for name, keys, gallery in (("apart", {}, 6), ("same", {"data.closed_set": True}, 6 + 6)):
+        packed = ReidDataModule(pack(tmp_path / "herd", name, {"task": "reid", **keys}), splits=["test"])
+        assert len(packed.scored_sets["test"][0]) == gallery
 
 
 @pytest.mark.parametrize(

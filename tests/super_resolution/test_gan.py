@@ -166,6 +166,13 @@ def test_an_output_is_resized_to_the_scale_that_is_asked(run):
     expected = load(run.dir).predict(pixels)[0].image.resize((45, 32), Image.Resampling.BICUBIC)
     assert np.abs(np.asarray(Image.open("large.png")).astype(int) - expected).max() <= 2
     assert load(run.dir).predict(pixels, scale=1)[0].pixels.shape == pixels.shape
+    with pytest.raises(RecipeError, match="scale"):
+        predict(run.dir, ["scale=true"], input="small.png", output="same.png")
+
+
+def test_the_keys_of_a_network_that_no_loss_uses_are_named(run, capsys):
+    evaluate(run.dir, {"loss.gan_weight": 0, "loss.perceptual_weight": 0, "perceptual.name": "resnet18"})
+    assert "perceptual.name has no effect without loss.perceptual_weight" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

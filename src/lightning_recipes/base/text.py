@@ -68,6 +68,13 @@ def write_csv(target: Path, header: Sequence[str], rows: Iterable[Sequence[objec
             writer.writerow(map(escaped, row))
 
 
+def format_cell(value: object) -> str:
+    """Spells a value as every table of predictions does."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.6f}" if isinstance(value, float) else "" if value is None else str(value)
+
+
 def escaped(cell: object) -> object:
     """The cell, with an apostrophe before what a spreadsheet would run."""
     return f"'{cell}" if _looks_like_formula(cell) else cell

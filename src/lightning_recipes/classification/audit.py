@@ -103,7 +103,7 @@ def describe_images(
         raise RecipeError(f"No image can be read.\n{first_few(problems)}")
     if problems:
         warn(f"Leaving out {len(problems):,} of the {len(images):,} images.\n{first_few(problems)}")
-    say(f"Features {cache.computed:,} computed, {len(found['index']) - cache.computed:,} from the cache")
+    cache.say_use("Features", len(found["index"]))
     return found
 
 

@@ -21,6 +21,7 @@ from lightning_recipes.classification.augment import draw_shift, eraser, operati
 from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.sampling import Batch, BatchIndices, Samples
+from lightning_recipes.networks.preprocessing import luma
 from lightning_recipes.schema.spec import InputSpec
 
 # Each takes N×C×H×W uint8 images and an N×1×1×1 amount, as torchvision's policies define that.
@@ -124,10 +125,7 @@ def _erase(images: Tensor, boxes: Tensor, fill: Tensor) -> None:
 
 
 def _grey(images: Tensor) -> Tensor:
-    if images.shape[1] == 1:
-        return images.float()
-    red, green, blue = images.float().split(1, 1)
-    return (0.299 * red + 0.587 * green + 0.114 * blue).round()
+    return luma(images.float()).round()
 
 
 def _smoothed(images: Tensor) -> Tensor:
@@ -161,8 +159,8 @@ def _warped(images: Tensor, matrices: Tensor, spec: InputSpec, fill: Tensor) -> 
     return torch.where(((grid >= 0) & (grid < 1)).all(-1)[:, None], moved + 0.01, fill)
 
 
-class _Crops(Samples):
-    """A set's crops, each with the distortions that were drawn for it."""
+class UnfinishedSamples(Samples):
+    """A set's samples as they leave the workers, with what the device is still to do under `drawn`."""
 
     def __init__(self, samples: ClassSamples) -> None:
         super().__init__(samples.name)
@@ -170,6 +168,16 @@ class _Crops(Samples):
 
     def __len__(self) -> int:
         return len(self.samples)
+
+
+def finished(batch: Batch, images: Tensor, spec: InputSpec) -> Batch:
+    """Returns a plain loader's batch, from one of `UnfinishedSamples` and its images on the device."""
+    images = apply(images, batch["drawn"], spec) if batch["drawn"] else images
+    return {"image": images, **{key: batch[key] for key in ("label", "index", "set")}}
+
+
+class _Crops(UnfinishedSamples):
+    """A set's crops, each with the distortions that were drawn for it."""
 
     def sample(self, index: int, step: int) -> dict[str, Any]:
         pixels = self.samples.crop(index, step)
@@ -203,5 +211,4 @@ class BatchAugmentLoader(DataLoader):
 
     def finish(self, batch: Batch) -> Batch:
         """Distorts a batch on the device."""
-        images = apply(sent(batch["image"], self.device), batch["drawn"], self.spec)
-        return {"image": images, **{key: batch[key] for key in ("label", "index", "set")}}
+        return finished(batch, sent(batch["image"], self.device), self.spec)

@@ -24,7 +24,7 @@ from lightning_recipes.classification.augment import crop_size, random_box
 from lightning_recipes.classification.samples import ClassSamples
 from lightning_recipes.data.decoding import encoded_bytes, with_image
 from lightning_recipes.data.images import is_ready, orientation, read_image, read_input
-from lightning_recipes.data.sampling import Batch, BatchIndices, Samples
+from lightning_recipes.data.sampling import Batch, BatchIndices
 from lightning_recipes.schema.spec import Box, InputSpec, visible_part
 
 _FILTERS = {
@@ -58,8 +58,8 @@ def import_dali() -> Any:
 
 
 def _inputs(spec: InputSpec, cropped: bool) -> list[str]:
-    unused = ("start", "shape") * (not cropped) + ("canvas_start", "canvas") * (spec.resize != "pad")
-    return [name for name in _GEOMETRY if name not in unused]
+    is_used = {"start": cropped, "shape": cropped, "canvas_start": spec.resize == "pad", "canvas": spec.resize == "pad"}
+    return [name for name in _GEOMETRY if is_used.get(name, True)]
 
 
 def define(spec: InputSpec, batch_size: int, threads: int, gpu: int | None, cropped: bool = True) -> Any:
@@ -140,15 +140,8 @@ _kept_in_children: list[Graph] = []
 around_forks(lambda: _kept_in_children.extend(_graphs), _kept_in_children.clear)
 
 
-class _Plans(Samples):
+class _Plans(batch_augment.UnfinishedSamples):
     """A set's samples before decoding: the encoded image, the geometry of its crop, and the other draws."""
-
-    def __init__(self, samples: ClassSamples) -> None:
-        super().__init__(samples.name)
-        self.samples = samples
-
-    def __len__(self) -> int:
-        return len(self.samples)
 
     def sample(self, index: int, step: int) -> dict[str, Any]:
         samples = self.samples
@@ -232,10 +225,8 @@ class DaliLoader(DataLoader):
     ) -> None:
         """`per_device` is the size of the largest batch, and `options` are a DataLoader's."""
         super().__init__(_Plans(samples), **options)
-        self.samples, self._arguments = (
-            samples,
-            (samples.spec, per_device, threads, device, samples.augment is not None),
-        )
+        self.samples = samples
+        self._arguments = samples.spec, per_device, threads, device, samples.augment is not None
         self._graph: Graph | None = None
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
@@ -251,10 +242,10 @@ class DaliLoader(DataLoader):
             images = None if current is None else self._decoded(current)
             self._start(following, _files(following))
             if current is not None and images is not None:
-                yield self._finished(current, images)
+                yield batch_augment.finished(current, images, self.samples.spec)
             current = following
         if current is not None:
-            yield self._finished(current, self._decoded(current))
+            yield batch_augment.finished(current, self._decoded(current), self.samples.spec)
 
     def _start(self, plan: Batch, encoded: list[np.ndarray]) -> None:
         self._graph = self._graph or Graph(*self._arguments)
@@ -277,11 +268,6 @@ class DaliLoader(DataLoader):
         images = (read_image(data.tobytes(), channels, name) for data, name in zip(_files(plan), names, strict=True))
         self._start(plan, [np.frombuffer(_as_pixmap(np.asarray(image)), np.uint8) for image in images])
         return self._result()
-
-    def _finished(self, plan: Batch, images: Tensor) -> Batch:
-        if plan["drawn"]:
-            images = batch_augment.apply(images, plan["drawn"], self.samples.spec)
-        return {"image": images, **{key: plan[key] for key in ("label", "index", "set")}}
 
 
 def _files(plan: Batch) -> list[np.ndarray]:

@@ -26,14 +26,11 @@ from lightning_recipes.core.data import SplitDataModule, TaskDataModule
 from lightning_recipes.core.facts import Inventory
 from lightning_recipes.data.formats.datasets import Datasets, take_datasets
 from lightning_recipes.data.sampling import Batch, Samples, ScoreBatchSampler, TrainBatchSampler, per_device_batch
-from lightning_recipes.data.scanning import upright_sizes
 from lightning_recipes.data.splits.saved import SavedSplit
 from lightning_recipes.data.table import SampleTable
 from lightning_recipes.data.transforms import Transform, Transforms
 from lightning_recipes.schema.section import checked
-from lightning_recipes.schema.spec import InputSpec, visible_part
-
-_MEASURED = 64
+from lightning_recipes.schema.spec import InputSpec
 
 
 class ClassificationDataModule(SplitDataModule):
@@ -195,15 +192,6 @@ class ClassificationDataModule(SplitDataModule):
         picks = (np.arange(len(order)) + generator.random()) * ends[-1] / len(order)
         return generator.permutation(np.append(order[np.searchsorted(ends[:-1], picks)], unlabelled))
 
-    def discarded_share(self) -> float:
-        """Returns how much of a training image scoring cuts off, on average over a few."""
-        assert self.train_set is not None
-        kept = []
-        for width, height in upright_sizes(self.train_set.files, _MEASURED):
-            left, top, right, bottom = visible_part(width, height, self.spec)[0]
-            kept.append((right - left) * (bottom - top) / (width * height))
-        return 1 - sum(kept) / len(kept) if kept else 0.0
-
     def summary(self) -> str:
         noun = "tags" if self.config.multi_label else "classes"
         pile = f" ({len(self._unlabelled):,} of those for training have no label)" if self._unlabelled else ""
@@ -212,14 +200,13 @@ class ClassificationDataModule(SplitDataModule):
 
 def _check_augment(config: ClassificationDataConfig, augment: AugmentConfig, transforms: Transforms) -> None:
     """Refuses augmentation that the chosen loader cannot do."""
-    policy = [f"augment.policy={augment.policy}"] * augment.needs_workers
-    refused = {
-        "data.backend=dali": [*policy, *transforms.steps] * (config.backend == "dali"),
-        "data.on_device=true": [*policy, *transforms.steps] * config.on_device,
-        "augment.batched=true": policy * (augment.batched is True),
-    }
-    for key, steps in refused.items():
-        if steps:
+    policy = [f"augment.policy={augment.policy}"] if augment.needs_workers else []
+    for key, is_set, steps in (
+        ("data.backend=dali", config.backend == "dali", [*policy, *transforms.steps]),
+        ("data.on_device=true", config.on_device, [*policy, *transforms.steps]),
+        ("augment.batched=true", augment.batched is True, policy),
+    ):
+        if is_set and steps:
             raise RecipeError(f"{steps[0]} runs on one image at a time, so it cannot go with {key}.")
     if config.on_device and (augment.shift is None or augment.train_scale != 1 or augment.start_scale):
         raise RecipeError(

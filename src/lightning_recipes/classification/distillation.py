@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from lightning_recipes.base import ranks
-from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.precision import full_precision
 from lightning_recipes.classification import metrics
@@ -45,11 +44,11 @@ class TeacherPass(pl.Callback):
             raise RecipeError("teacher.cache needs a ClassificationDataModule: call trainer.fit(module, data).")
         place = {"rank": trainer.global_rank, "world_size": trainer.world_size}
         sampler = ScoreBatchSampler(len(data.train_set), batch_size=data.score_batch_size(), **place)
-        own, computed = _logits(module.teacher, data, data.train_set, sampler, module.device)
-        found, computed = concatenate(ranks.gather(own)), sum(ranks.gather(computed))
+        own, cache = _logits(module.teacher, data, data.train_set, sampler, module.device)
+        found = concatenate(ranks.gather(own))
         module.teacher_logits = found["features"][found["index"].argsort()].to(module.device)
         module.teacher.network.cpu()
-        say(f"Teacher  {computed:,} images computed, {len(data.train_set) - computed:,} from the cache")
+        cache.say_use("Teacher", len(data.train_set))
 
 
 def _logits(
@@ -59,8 +58,8 @@ def _logits(
     sampler: ScoreBatchSampler,
     device: torch.device,
     limit: float | None = None,
-) -> tuple[dict[str, Tensor], int]:
-    """Returns the logits as `features`, with `index` and `label`, and how many images were not in the cache.
+) -> tuple[dict[str, Tensor], FeatureCache]:
+    """Returns the logits as `features`, with `index` and `label`, and the cache that was used.
 
     The teacher sees each image as it would score it. The cache holds what its head takes, where it has one, so a
     teacher whose head is fitted anew costs no second pass.
@@ -83,7 +82,7 @@ def _logits(
         is_padding, islice(TaskDataModule.loader(data, samples.seen_as(teacher.spec), sampler), count)
     )
     with torch.no_grad(), full_precision(device):
-        return extract_features(compute, batches, count, ["index", "label"], "Teacher"), cache.computed
+        return extract_features(compute, batches, count, ["index", "label"], "Teacher"), cache
 
 
 def summarize_teacher(

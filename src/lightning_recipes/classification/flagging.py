@@ -89,4 +89,4 @@ def flagging_details(
     if any(cell.startswith("*") for row in rows for cell in row[1:]):
         table += "\n* The images or groups are too few to promise this recall."
     source = "the run's validation set" if fitted else "this very set"
-    return details, [f"Misses / false alarms, with limits from {source}:\n{indent(table, '  ')}"] * bool(details)
+    return details, [f"Misses / false alarms, with limits from {source}:\n{indent(table, '  ')}"] if details else []

@@ -62,8 +62,7 @@ class FrozenModule(ClassificationModule):
         assert data.train_set is not None
         images = data.features_of(data.train_set.without_augment(), self.features, ["label"])
         self._features, self._labels = images["features"], images["label"].long()
-        computed = sum(ranks.gather(self.cache.computed))
-        say(f"Features {computed:,} computed, {len(self._labels) - computed:,} from the cache")
+        self.cache.say_use("Features", len(self._labels))
         if not internals.next_step(self.trainer):
             set_head(
                 self.head, *ranks.run_on_rank_zero(lambda: self._fitted(data.config.balance, data.groups.get("train")))

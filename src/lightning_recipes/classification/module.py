@@ -36,7 +36,7 @@ from lightning_recipes.classification.facts import NetworkSummary
 from lightning_recipes.classification.flagging import flagging_details, screenings
 from lightning_recipes.classification.networks import Airbench, build_classifier
 from lightning_recipes.classification.probe import ProbeStart, WhiteningStart
-from lightning_recipes.classification.samples import ClassSamples
+from lightning_recipes.classification.samples import labelled_count
 from lightning_recipes.classification.teacher import Teacher
 from lightning_recipes.classification.views import average_views, check_shift, logits_over_views
 from lightning_recipes.core.data import TaskDataModule
@@ -165,7 +165,7 @@ class ClassificationModule(TaskModule):
         # Our `forward` is the network without its auxiliary outputs, which training needs.
         model = self if is_overridden("forward", self, ClassificationModule) else self.network
         logits, *auxiliary = all_logits(model(images))
-        labelled = _labelled_count(internals.trainer_of(self))
+        labelled = labelled_count(getattr(internals.trainer_of(self), "datamodule", None))
         has_label = None if labelled is None else batch["index"] < labelled
         values = {"loss": self._criterion(logits, labels, share, has_label)}
         if self.teacher and self.teacher_logits is not None:
@@ -216,16 +216,6 @@ class ClassificationModule(TaskModule):
         }
         return [kind() for kind, is_needed in starts.items() if is_needed]
 
-    def probe_labels(self, batch: Any) -> Tensor:
-        """Returns a training batch's labels, with the teacher's guesses for the images that have none."""
-        labels, labelled = batch["label"], _labelled_count(self.trainer)
-        if labelled is None or not self.teacher:
-            return labels
-        cached = self.teacher_logits
-        logits = self.teacher.logits(batch["image"] / 255) if cached is None else cached[batch["index"]]
-        guesses = (logits > 0 if self.multi_label else logits.argmax(1)).to(labels)
-        return torch.where((batch["index"] < labelled).view(-1, *[1] * self.multi_label), labels, guesses)
-
     def _frozen_layers(self) -> list[nn.Module]:
         layers = self.network.modules() if self.freeze_batchnorm else ()
         return [layer for layer in layers if isinstance(layer, internals.BatchNorm)]
@@ -233,7 +223,7 @@ class ClassificationModule(TaskModule):
     def on_train_start(self) -> None:
         super().on_train_start()
         self._check_classes(self.trainer.train_dataloader)
-        if _labelled_count(self.trainer) is not None and not self.teacher:
+        if labelled_count(getattr(self.trainer, "datamodule", None)) is not None and not self.teacher:
             raise RecipeError(NO_TEACHER)
         for layer in self._frozen_layers():
             layer.training = False  # Lightning puts each layer's mode back after a validation.
@@ -390,12 +380,6 @@ def _mixed(loss: Callable[..., Tensor], share: float, *targets: Tensor) -> Tenso
     if share == 1:
         return loss(*targets)
     return share * loss(*targets) + (1 - share) * loss(*(each.roll(1, 0) for each in targets))
-
-
-def _labelled_count(trainer: pl.Trainer | None) -> int | None:
-    """Returns how many of the training images have labels, or None if all do."""
-    samples = getattr(getattr(trainer, "datamodule", None), "train_set", None)
-    return samples.labelled if isinstance(samples, ClassSamples) and samples.labelled < len(samples) else None
 
 
 def _data_classes(trainer: pl.Trainer, loaders: Any) -> Sequence[str]:

@@ -187,9 +187,8 @@ def _misses(module: ClassificationModule, records: Records) -> list[Chart]:
         "The misses in %, if images are flagged for not being of one of the commonest classes, as with predict "
         "min_recall=X negative=CLASS. A false alarm is a flagged image of that class."
     )
-    return [Chart(title="Misses against false alarms", note=note, x_label="false alarms (%)", lines=lines)] * bool(
-        lines
-    )
+    chart = Chart(title="Misses against false alarms", note=note, x_label="false alarms (%)", lines=lines)
+    return [chart] if lines else []
 
 
 def _reliability(outcomes: Outcomes, calibration: Calibration | None) -> Chart:

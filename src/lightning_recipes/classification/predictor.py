@@ -18,7 +18,7 @@ from lightning_recipes.base.atomic import atomic_file
 from lightning_recipes.base.console import progress, say, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.outputs import Outputs, csv_header
-from lightning_recipes.base.text import write_csv
+from lightning_recipes.base.text import format_cell, write_csv
 from lightning_recipes.classification.confidence import Abstention, Calibration, Flagging, References
 from lightning_recipes.classification.config import ClassifierOptions, ScoringConfig
 from lightning_recipes.classification.heatmaps import framed, heatmap
@@ -250,18 +250,17 @@ class Classifier(Predictor):
 
     def _cells(self, found: Prediction, english: dict[str, str], rule: Abstention) -> dict[str, str]:
         """One row of the table, by column."""
-        cells = {"label": found.label, "score": f"{found.score:.6f}"}
+        cells: dict[str, object] = {"label": found.label, "score": found.score}
         if self.multi_label:
             chances = dict(found.top)
-            cells |= {f"score:{tag}": f"{chances[tag]:.6f}" for tag in self.classes}
+            cells |= {f"score:{tag}": chances[tag] for tag in self.classes}
         for rank, (label, score) in enumerate(() if self.multi_label else found.top, 1):
-            guess = {"label": label, "score": f"{score:.6f}"} | ({"description": english[label]} if english else {})
+            guess = {"label": label, "score": score} | ({"description": english[label]} if english else {})
             cells |= {name if rank == 1 else f"{name}_{rank}": cell for name, cell in guess.items()}
         if rule:
-            cells |= {"accepted": str(found.accepted).lower(), "reason": found.reason}
-        if found.distance is not None:
-            cells["distance"] = f"{found.distance:.6f}"
-        return cells if found.flagged is None else cells | {"flagged": str(found.flagged).lower()}
+            cells |= {"accepted": found.accepted, "reason": found.reason}
+        cells |= {"distance": found.distance, "flagged": found.flagged}
+        return {name: format_cell(value) for name, value in cells.items() if value is not None}
 
     def _write_embeddings(self, files: FileList, output: Path, options: ClassifierOptions, job: WriteJob) -> None:
         for key in options.model_dump(exclude_defaults=True).keys() - {"embeddings"}:

@@ -17,7 +17,7 @@ from torch.nn import functional
 from lightning_recipes.base import internals, ranks
 from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError
-from lightning_recipes.classification.samples import ClassSamples
+from lightning_recipes.classification.samples import ClassSamples, labelled_count
 from lightning_recipes.core.data import TaskDataModule
 from lightning_recipes.core.module import TaskModule
 from lightning_recipes.data.splits.holdout import deal_folds
@@ -110,9 +110,19 @@ def _first_features(trainer: pl.Trainer, module: Any, data: TaskDataModule) -> d
         return logits_and_features(module.network, images, module)[1]
 
     on_device = map(trainer.strategy.batch_to_device, islice(loader, count))
-    batches = (batch | {"label": module.probe_labels(batch)} for batch in on_device)
+    batches = (batch | {"label": _labels(module, batch, labelled_count(data))} for batch in on_device)
     with evaluating(module.network), torch.compiler.set_stance("force_eager"):
         return extract_features(compute, batches, count, ["label"], "Fitting the head")
+
+
+def _labels(module: Any, batch: Any, labelled: int | None) -> Tensor:
+    """Returns a training batch's labels, with the teacher's guesses for the images that have none."""
+    labels, cached = batch["label"], module.teacher_logits
+    if labelled is None or not module.teacher:
+        return labels
+    logits = module.teacher.logits(batch["image"] / 255) if cached is None else cached[batch["index"]]
+    guesses = (logits > 0 if module.multi_label else logits.argmax(1)).to(labels)
+    return torch.where((batch["index"] < labelled).view(-1, *[1] * module.multi_label), labels, guesses)
 
 
 def summed_loss(logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -17,10 +17,12 @@ from lightning_recipes.classification.config import AugmentConfig
 from lightning_recipes.data.images import ImageSource, for_scoring, read_input
 from lightning_recipes.data.listing import ImageList, Joined
 from lightning_recipes.data.sampling import Samples, hashed_draws
+from lightning_recipes.data.scanning import upright_sizes
 from lightning_recipes.data.table import SampleTable, parted
 from lightning_recipes.data.transforms import Transforms
-from lightning_recipes.schema.spec import InputSpec
+from lightning_recipes.schema.spec import InputSpec, visible_part
 
+_MEASURED = 64
 UNLABELLED = -100
 """The label that torch's cross-entropy ignores."""
 
@@ -123,9 +125,23 @@ class ClassSamples(Samples):
     def scored_view(self, index: int) -> Tensor:
         return for_scoring(self.whole_image(index), self.spec)
 
+    def discarded_share(self) -> float:
+        """Returns how much of an image scoring cuts off, on average over a few."""
+        kept = []
+        for width, height in upright_sizes(self.files, _MEASURED):
+            left, top, right, bottom = visible_part(width, height, self.spec)[0]
+            kept.append((right - left) * (bottom - top) / (width * height))
+        return 1 - sum(kept) / len(kept) if kept else 0.0
+
     def sample(self, index: int, step: int) -> dict[str, Any]:
         pixels = distort(self.crop(index, step), self.spec, self.augment) if self.augment else self.scored_view(index)
         return {"image": pixels, "label": self.label(index)}
+
+
+def labelled_count(data: object) -> int | None:
+    """Returns how many of a DataModule's training images have labels, or None if all do."""
+    samples = getattr(data, "train_set", None)
+    return samples.labelled if isinstance(samples, ClassSamples) and samples.labelled < len(samples) else None
 
 
 def class_positions(found: SampleTable, classes: Sequence[str]) -> Any:

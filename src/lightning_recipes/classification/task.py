@@ -179,7 +179,7 @@ class Classification(Task[ClassificationConfig, ClassificationFacts]):
 
     def notes(self, data: ClassificationDataModule) -> list[str]:
         is_chosen = self.config.data.resize or data.spec.resize != "center" or data.classes == list(synsets())
-        if is_chosen or (share := data.discarded_share()) < _MUCH_CROPPED:
+        if is_chosen or not data.train_set or (share := data.train_set.discarded_share()) < _MUCH_CROPPED:
             return []
         return [
             f"The centre crop discards {share:.0%} of each image, on average. If what matters can lie near an edge, "

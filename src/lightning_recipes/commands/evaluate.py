@@ -9,7 +9,7 @@ from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError
 from lightning_recipes.base.outputs import Outputs, csv_header, file_start
 from lightning_recipes.base.paths import absolute
-from lightning_recipes.base.text import write_csv
+from lightning_recipes.base.text import format_cell, write_csv
 from lightning_recipes.config.checks import warn_of_unused
 from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping
@@ -87,12 +87,8 @@ def _write_rows(module: TaskModule, sets: list[Samples], outputs: Outputs) -> No
         rows += (dict(zip(columns, row, strict=True), set=samples.name) for row in zip(*columns.values(), strict=True))
     header = [*dict.fromkeys(name for row in rows for name in row if name != "set"), "set"]
     with outputs.writing():
-        write_csv(outputs.targets[0], header, ([_cell(row.get(name)) for name in header] for row in rows))
+        write_csv(outputs.targets[0], header, ([format_cell(row.get(name)) for name in header] for row in rows))
     say(f"Wrote {outputs.targets[0]} with {len(rows):,} row(s).")
-
-
-def _cell(value: object) -> object:
-    return str(value).lower() if isinstance(value, bool) else f"{value:.6f}" if isinstance(value, float) else value
 
 
 def _holds_rows(path: Path) -> bool:

@@ -52,6 +52,8 @@ class PackOptions(TagKeys):
     """The stored values that mean black and white. With it, each image is converted to 8 bits."""
     group_by: GroupBy = None
     """A column that the pack is to keep, where it is not recognised as one of groups."""
+    closed_set: bool | None = None
+    """Re-identification: whether `val` and `test` show the training identities. By default it is recognised."""
     workers: NonNegativeInt | Literal["auto"] = "auto"
     """Processes that read and decode. They change no result."""
 

@@ -145,6 +145,8 @@ def warn_of_unused(command: str, given: Mapping[str, Any], config: RecipeConfig,
 
     unused = [key for key in given if key.partition(".")[0] in known and not is_read(key)]
     _warn_no_effect(unused, f"on {command}")
+    for line in unmet_needs([key for key in given if key not in unused], config):
+        warn(line)
     devices = config.trainer.devices
     several = len(devices) > 1 if isinstance(devices, list) else devices not in (1, "auto")
     if command != "evaluate" and "trainer.devices" in given and "trainer.devices" not in unused and several:

@@ -28,8 +28,8 @@ from lightning_recipes.data.sampling import (
     Batch,
     Samples,
     ScoreBatchSampler,
+    Seeded,
     TrainBatchSampler,
-    chosen_seed,
     is_padding,
     limited,
     per_device_batch,
@@ -45,7 +45,7 @@ from lightning_recipes.schema.section import checked
 from lightning_recipes.schema.trust import remember, require_trust
 
 
-class TaskDataModule(pl.LightningDataModule):
+class TaskDataModule(Seeded, pl.LightningDataModule):
     """Deals a task's samples to ranks. A subclass indexes its data in its constructor, so that it fails early.
 
     It sets `facts`, `train_set` and `scored_sets`. The object is sent to the other ranks by pickling.
@@ -65,14 +65,6 @@ class TaskDataModule(pl.LightningDataModule):
         self.scored_sets: dict[str, list[Samples]] = {"val": [], "test": []}
         self.groups: dict[str, np.ndarray] = {}
         """A hash of each image's group, by set, where `data.group_by` gives groups."""
-
-    @property
-    def seed(self) -> int:
-        return chosen_seed(self._seed)
-
-    @seed.setter
-    def seed(self, value: int) -> None:
-        self._seed = value
 
     def add_scored(self, samples: Samples) -> None:
         self.scored_sets[samples.name.partition("/")[0]].append(samples)

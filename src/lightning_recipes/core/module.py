@@ -42,7 +42,7 @@ from lightning_recipes.core.scoring import (
 )
 from lightning_recipes.core.steps import RunningMeans
 from lightning_recipes.data.listing import ImageList
-from lightning_recipes.data.sampling import Batch, chosen_seed, is_padding, seed_generators, step_seed
+from lightning_recipes.data.sampling import Batch, Seeded, is_padding, seed_generators, step_seed
 from lightning_recipes.networks.checkpoints import DESCRIPTION_KEY, Description
 from lightning_recipes.networks.layers import hold_statistics, is_transformer
 from lightning_recipes.networks.probing import choose_memory_format
@@ -57,7 +57,7 @@ _STATE_KEY, _LOSS_OBJECT_KEY = "task_module", "loss_was_object"
 _VARIANT_PREFIXES = {"raw": "network.", "ema": "ema.module."}
 
 
-class TaskModule(pl.LightningModule):
+class TaskModule(Seeded, pl.LightningModule):
     """An ordinary LightningModule with a recipe's optimizer and schedule, seeded steps and exact scores.
 
     A task supplies `losses`, `measure` and `summarize`, or Lightning's own hooks in their place. `measure` leaves a
@@ -161,14 +161,6 @@ class TaskModule(pl.LightningModule):
 
     def _prefer(self, variant: str) -> None:
         self.weights_variant, self.weights_prefix = variant, _VARIANT_PREFIXES[variant]
-
-    @property
-    def seed(self) -> int:
-        return chosen_seed(self._seed)
-
-    @seed.setter
-    def seed(self, value: int) -> None:
-        self._seed = value
 
     @property
     def lr(self) -> float:

@@ -312,6 +312,7 @@ class FileList(ImageList, Sequence[Path]):
 
     @staticmethod
     def of_text(folder: Path, text: bytes) -> "FileList":
+        """Does what the constructor does with bytes. It is kept for the programs that call it."""
         return FileList(folder, text)
 
     def __len__(self) -> int:

@@ -125,9 +125,19 @@ def limited(batches: int, limit: float | None) -> int:
     return min(batches, max(1, int(batches * limit)) if isinstance(limit, float) else limit or batches)
 
 
-def chosen_seed(seed: int | None) -> int:
-    """An explicit seed, or else that of Lightning's `seed_everything`, or else 0."""
-    return int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+class Seeded:
+    """Gives a module or a DataModule its `seed`."""
+
+    _seed: int | None
+
+    @property
+    def seed(self) -> int:
+        """The one that was given, or else that of Lightning's `seed_everything`, or else 0."""
+        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self._seed is None else self._seed
+
+    @seed.setter
+    def seed(self, value: int) -> None:
+        self._seed = value
 
 
 def per_device_batch(batch_size: int, devices: int, micro_batches: int) -> int:

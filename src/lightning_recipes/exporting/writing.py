@@ -109,11 +109,12 @@ def write_onnx(model: Model, data: ModelData, outputs: Outputs, options: ExportO
     # Ranges that were measured on photos suit nothing else.
     batches = [*map(graphs.as_input, photos[:1])] or batches
     advice = _int8_training(model) if calibrates else ""
-    graphs.checked_difference(graph.SerializeToString(), predictor, batches, form.tolerance, advice)
+    precision = options.precision or ("int8" if is_stored(model.network) else "fp32")
+    if precision != "fp32":  # Rounding would hide a wrong graph, so it is checked before too.
+        graphs.checked_difference(graph.SerializeToString(), predictor, batches, form.tolerance, advice)
     if wanted in _TOLERANCES:
         graph = graphs.to_fp16(graph) if wanted == "fp16" else graphs.to_int8(graph, photos)
-    graph, precision = graphs.portable(graph), options.precision or ("int8" if is_stored(model.network) else "fp32")
-    tolerance = _TOLERANCES.get(precision, form.tolerance)
+    graph, tolerance = graphs.portable(graph), _TOLERANCES.get(precision, form.tolerance)
     difference = graphs.checked_difference(graph.SerializeToString(), predictor, batches, tolerance, advice)
     described: dict[str, object] = {
         "precision": precision,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lightning_recipes.base import ranks
 from lightning_recipes.base.cache import ANNOUNCED_BYTES
 from lightning_recipes.base.console import format_size, progress, say, warn
 from lightning_recipes.base.errors import RecipeError, first_line
@@ -157,6 +158,11 @@ class FeatureCache:
             rows |= self._write(dict(zip((keys[number] for number in new), fresh, strict=True)))
             self.computed += len(new)
         return torch.stack([rows[key] for key in keys]).to(images.device)
+
+    def say_use(self, title: str, images: int, since: int = 0) -> None:
+        """Prints how many of so many images were computed on all ranks, once `computed` was at `since`."""
+        computed = sum(ranks.gather(self.computed - since))
+        say(f"{title:8} {computed:,} computed, {images - computed:,} from the cache")
 
     def _find_variant(self, output: Tensor) -> str:
         """Returns the key of a stored output for the test pictures that is this one but for rounding."""

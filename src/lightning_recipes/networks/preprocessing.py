@@ -32,6 +32,14 @@ class Normalize(nn.Module):
         return torch.addcmul(self.shift, pixels, self.scale / white)
 
 
+def luma(images: Tensor) -> Tensor:
+    """Returns BT.601's Y of N×C×H×W floats, from 0 to 1. A grey image is its own."""
+    if images.shape[1] == 1:
+        return images
+    red, green, blue = images.split(1, 1)
+    return 0.299 * red + 0.587 * green + 0.114 * blue
+
+
 Processor = Callable[[Image.Image], Tensor]
 """Turns a picture into a network's C×H×W input."""
 

@@ -60,9 +60,7 @@ class FrozenReidModule(ReidModule):
             return
         before = self.cache.computed
         images = data.features_of(data.unaugmented_train_set(), self.unwhitened, ["label", "camera"])
-        computed = sum(ranks.gather(self.cache.computed - before))
-        views = len(images["label"]) * (1 + self.scoring_config.flip)
-        say(f"Features {computed:,} computed, {views - computed:,} from the cache")
+        self.cache.say_use("Features", len(images["label"]) * (1 + self.scoring_config.flip), since=before)
         with full_precision(torch.device("cpu")):
             load_tensors(self.network.whiten, ranks.run_on_rank_zero(lambda: _fitted(images)))
 

@@ -16,7 +16,7 @@ from lightning_recipes.base.console import say, warn
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.outputs import Outputs, csv_header
 from lightning_recipes.base.paths import absolute
-from lightning_recipes.base.text import write_csv
+from lightning_recipes.base.text import format_cell, write_csv
 from lightning_recipes.core.predictor import OnnxForm, Predictor, as_list, path_of
 from lightning_recipes.core.writing import TABLE, VECTORS, Journal, WriteJob, embedding_cells, output_folder
 from lightning_recipes.data.images import ImageSource
@@ -49,7 +49,6 @@ from lightning_recipes.schema.spec import InputSpec
 
 _MATCH_COLUMNS = ["query", "rank", "match", "score", "identity", "accepted"]
 _RELEASED_COLUMNS = _MATCH_COLUMNS[:4]
-_ACCEPTED = {True: "true", False: "false", None: ""}
 
 
 class Reidentifier(Predictor):
@@ -281,7 +280,7 @@ def _write_matches(
         cosine = threshold.cosine if threshold else None
         found = find_matches(features, asked, gallery, options.top_k, cosine, model.scoring, options.per_identity)
         lines = (
-            [query, rank, match.path, f"{match.score:.6f}", match.identity, _ACCEPTED[match.accepted]]
+            list(map(format_cell, (query, rank, match.path, match.score, match.identity, match.accepted)))
             for query, matches in zip(asked, found, strict=True)
             for rank, match in enumerate(matches, 1)
         )

@@ -1,6 +1,6 @@
 """Marks on the schema's fields that say when a key has an effect."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -56,11 +56,11 @@ def is_used(key: str, schema: type[Section] | None, command: str, by_section: bo
     return used or any(is_used(each, inner, command) for each in fields(inner))
 
 
-def unmet_needs(given: Mapping[str, Any], config: Section) -> Iterator[str]:
+def unmet_needs(given: Iterable[str], config: Section) -> Iterator[str]:
     """Yields a sentence for each override that lacks what it needs."""
     for key in given:
         name, _, inner = key.partition(".")
-        if isinstance(section := getattr(config, name, None), Section):
-            needs = mark_of(type(section), inner, Needs)
+        for section, field in ((config, name), (getattr(config, name, None), inner)):
+            needs = mark_of(type(section), field, Needs) if isinstance(section, Section) else None
             if needs and not needs.is_met(section):
                 yield f"{key} has no effect {needs.words}."

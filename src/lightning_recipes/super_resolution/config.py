@@ -31,6 +31,8 @@ def _in_order(bounds: list[float]) -> list[float]:
 
 _RANGE = BeforeValidator(lambda value: [value, value] if isinstance(value, int | float) else value)
 _UPSCALES = UsedBy("evaluate", "export", *PREDICTORS)
+_COMPARES = Needs("without loss.perceptual_weight or loss.gan_weight", lambda keys: keys.loss.compares_features)
+_DISCRIMINATES = Needs("without loss.gan_weight", lambda keys: keys.loss.gan_weight)
 _PAIR = Field(min_length=2, max_length=2)
 Blur = Annotated[list[Annotated[float, Field(ge=0, le=20)]], _PAIR, _RANGE, AfterValidator(_in_order)]
 Noise = Annotated[list[Annotated[float, Field(ge=0, le=255)]], _PAIR, _RANGE, AfterValidator(_in_order)]
@@ -110,6 +112,11 @@ class LossConfig(Replaceable):
     gan_weight: Annotated[NonNegativeFloat, UsedBy("evaluate")] = 0.0
     """The weight of the adversarial loss, which invents detail. It adds that score too."""
 
+    @property
+    def compares_features(self) -> bool:
+        """Whether the perceptual network is needed, for the loss or for the score."""
+        return bool(self.perceptual_weight or self.gan_weight)
+
 
 class PerceptualConfig(ModelConfig):
     shared_keys: ClassVar[Any] = ("pretrained",)
@@ -178,8 +185,8 @@ class SuperResolutionConfig(RecipeConfig):
     augment: AugmentConfig = Field(default_factory=AugmentConfig)
     degrade: Annotated[DegradeConfig, UsedBy(*SCORERS)] = Field(default_factory=DegradeConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
-    perceptual: Annotated[PerceptualConfig, UsedBy("evaluate")] = Field(default_factory=PerceptualConfig)
-    discriminator: DiscriminatorConfig = Field(default_factory=DiscriminatorConfig)
+    perceptual: Annotated[PerceptualConfig, UsedBy("evaluate"), _COMPARES] = Field(default_factory=PerceptualConfig)
+    discriminator: Annotated[DiscriminatorConfig, _DISCRIMINATES] = Field(default_factory=DiscriminatorConfig)
     ema: EmaConfig = Field(default_factory=EmaConfig)
     scoring: Annotated[ScoringConfig, _UPSCALES] = Field(default_factory=ScoringConfig)
     upscale: Annotated[UpscaleConfig, _UPSCALES] = Field(default_factory=UpscaleConfig)
@@ -192,7 +199,7 @@ class SuperResolutionConfig(RecipeConfig):
 
 
 class UpscalerOptions(PredictOptions):
-    scale: Annotated[float, Field(gt=0, le=64)] | None = None
+    scale: Annotated[float, Field(gt=0, le=64, strict=True)] | None = None
     """Resize each output to this many times its input, such as 2 with a ×4 network."""
 
 

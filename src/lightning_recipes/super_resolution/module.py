@@ -99,7 +99,7 @@ class SuperResolutionModule(TaskModule):
         self.network_config, (self.loss_config, self.own_loss) = model, parse_loss(LossConfig, loss)
         self.perceptual_config = checked(PerceptualConfig, perceptual, "perceptual.")
         self.perceptual: PerceptualDistance | None = None
-        if self.loss_config.perceptual_weight or self.loss_config.gan_weight:
+        if self.loss_config.compares_features:
             self.perceptual = PerceptualDistance(self.perceptual_config)
         self.discriminator_config = checked(DiscriminatorConfig, discriminator, "discriminator.")
         if self.loss_config.gan_weight:

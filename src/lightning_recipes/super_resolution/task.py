@@ -151,7 +151,7 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
 
     def monitor_for(self, data: Any) -> str:
         """An export is scored with no perceptual network."""
-        lacks_network = not (self.for_training or self.config.loss.perceptual_weight or self.config.loss.gan_weight)
+        lacks_network = not (self.for_training or self.config.loss.compares_features)
         return self.config.monitor.replace("/perceptual", "/psnr") if lacks_network else self.config.monitor
 
     def inventory(self, spec: InputSpec) -> Inventory:
@@ -182,15 +182,14 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
             weights = replace(weights, tensors=from_rcan_it(weights.tensors))
         is_whole_tail = model.target or model.name == "fsrcnn"
         upsampler = "tail" if is_whole_tail else _last_layer(network) if is_community(model) else "tail.0"
-        ours, theirs = (_shapes(tensors, upsampler) for tensors in (network.state_dict(), weights.tensors))
+        ours, theirs = (_shapes(_of_layer(tensors, upsampler)) for tensors in (network.state_dict(), weights.tensors))
         # ×1 has no upsampler.
-        may_lack_one = model.name in ("rcan", "edsr") and bool(_shapes(weights.tensors, "tail.1"))
+        may_lack_one = model.name in ("rcan", "edsr") and bool(_of_layer(weights.tensors, "tail.1"))
         self._has_new_upsampler = ours != theirs and (bool(ours and theirs) or may_lack_one)
         load_weights(network, weights, [*self.config.init_exclude, *[upsampler] * self._has_new_upsampler])
         if self.config.loss.gan_weight and weights.description and weights.path.suffix == ".ckpt":
             state = read_torch_file(weights.path)["state_dict"]
-            prefix = "discriminator."
-            self._discriminator = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+            self._discriminator = _of_layer(state, "discriminator")
 
     def _warn_of_other_settings(self, weights: Weights) -> None:
         """Some arguments change what weights mean, but not their shapes."""
@@ -255,7 +254,7 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
     def _loss_arguments(self, training: bool) -> dict[str, Any]:
         """The newer arguments are passed only where they count, since a user's subclass may not take them."""
         config, loss = self.config, self.config.loss
-        if not (loss.perceptual_weight or loss.gan_weight):
+        if not loss.compares_features:
             return {"loss": loss if training else None}
         if not training:  # Scoring needs the perceptual network, and no discriminator.
             return {"loss": {"perceptual_weight": 1.0}, "perceptual": config.perceptual}
@@ -264,7 +263,7 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
     def _start_discriminator(self, discriminator: nn.Module) -> None:
         if not self.config.init_from:
             warn(_TRAIN_FIRST)
-        elif _shapes_of(self._discriminator) == _shapes_of(discriminator.state_dict()):
+        elif _shapes(self._discriminator) == _shapes(discriminator.state_dict()):
             discriminator.load_state_dict(self._discriminator)
             say("Note     The discriminator continues from init_from.")
         elif self._discriminator:
@@ -285,14 +284,14 @@ def _last_layer(network: nn.Module) -> str:
     return [name for name, layer in network.named_modules() if isinstance(layer, nn.Conv2d)][-1]
 
 
-def _shapes_of(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
-    return {key: tuple(tensor.shape) for key, tensor in tensors.items()}
-
-
-def _shapes(tensors: Mapping[str, Tensor], layer: str) -> dict[str, tuple[int, ...]]:
-    """Returns the shapes of one layer's tensors, whatever wrappers their keys have."""
+def _of_layer(tensors: Mapping[str, Tensor], layer: str) -> dict[str, Tensor]:
+    """Returns one layer's tensors under its own keys, whatever wrappers it lies in."""
     parts = ((f".{key}".partition(f".{layer}.")[2], tensor) for key, tensor in tensors.items())
-    return {rest: tuple(tensor.shape) for rest, tensor in parts if rest}
+    return {rest: tensor for rest, tensor in parts if rest}
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {key: tuple(tensor.shape) for key, tensor in tensors.items()}
 
 
 TASK = SuperResolution

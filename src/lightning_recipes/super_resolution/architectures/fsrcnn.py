@@ -7,15 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_recipes.core.saving import constructor_arguments
+from lightning_recipes.networks.preprocessing import luma
 from lightning_recipes.super_resolution.pixels.resize import Bicubic
-
-
-def luma(images: Tensor) -> Tensor:
-    """Returns BT.601's Y of N×C×H×W floats, from 0 to 1. A grey image is its own."""
-    if images.shape[1] == 1:
-        return images
-    red, green, blue = images.split(1, 1)
-    return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
 class LumaMSELoss(nn.Module):
