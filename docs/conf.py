@@ -2,10 +2,12 @@
 
 import re
 
+from sphinx.ext.napoleon import GoogleDocstring
+
 from lightning_recipes import __version__
 
 project, release = "lightning_recipes", __version__
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_parser", "sphinx.ext.autodoc"]
 root_doc = "README"
 include_patterns = ["README.md", "CONTRIBUTING.md", "docs", "docs/*.md", "docs/*.rst", "examples", "examples/*.md"]
 html_theme, html_title, html_show_copyright = "furo", project, False
@@ -25,5 +27,12 @@ def add_sidebar(app, name, source):
         source[0] += "\n".join(["", "```{toctree}", ":hidden:", *pages, "docs/api", "CONTRIBUTING", "```"])
 
 
+def read_arguments(app, kind, name, member, options, lines):
+    """Formats `Args:`. As an extension, napoleon would also take all before a colon for an attribute's type."""
+    if "Args:" in lines:
+        lines[:] = GoogleDocstring(lines).lines()
+
+
 def setup(app):
+    app.connect("autodoc-process-docstring", read_arguments)
     app.connect("source-read", add_sidebar)

@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+from importlib import import_module
 
 import pytest
 
@@ -12,6 +13,7 @@ from lightning_recipes.config.overrides import as_mapping
 from lightning_recipes.config.sweeping import plan
 from lightning_recipes.schema.section import all_keys
 from lightning_recipes.schema.tasks import find_task, own_tasks
+from support.released import MODULES
 from support.runs import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted(REPOSITORY.glob("docs/*.md"))]
@@ -82,3 +84,11 @@ def test_the_page_of_keys_is_the_schemas():
     writer = runpy.run_path(str(REPOSITORY / "docs/write_keys.py"))
     assert writer["PAGE"].read_text(encoding="utf-8") == writer["page"](), "Run `make docs`."
     assert [key for key in KEYS if f"| `{key}" not in writer["PAGE"].read_text(encoding="utf-8")] == []
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_each_public_name_has_a_docstring_so_that_the_reference_lists_it(module):
+    package = import_module(f"lightning_recipes{module}")
+    members = {name: getattr(package, name) for name in package.__all__}
+    own = {name: each for name, each in members.items() if getattr(each, "__module__", "").startswith("lightning_")}
+    assert [name for name, each in own.items() if not each.__doc__ or each.__doc__.startswith(f"{name}(")] == []

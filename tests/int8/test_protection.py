@@ -9,8 +9,9 @@ import pytest
 import torch
 from PIL import Image
 
-from lightning_recipes import RecipeError, evaluate, faults, load, predict, protect
+from lightning_recipes import RecipeError, evaluate, export, faults, load, predict, protect
 from lightning_recipes.cli import main
+from support.classification import write_classes
 from support.int8 import integers_of, large, train_float, train_from
 from support.runs import REPOSITORY, assert_identical, weights
 
@@ -137,6 +138,16 @@ def test_data_without_splits_keeps_the_runs_own_and_a_run_outlives_its_data(colo
     shutil.rmtree("flat")
     assert header_of(protect(run.dir, CPU, output="model.int8"))[0]["activations"] == "float"
     assert "no longer in" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("write", "name"), [(protect, "model.int8"), (export, "model.onnx")])
+def test_a_file_knows_its_runs_held_out_photos_in_another_place(write, name, tmp_path, capsys):
+    write_classes(tmp_path / "flat", {"blue": 10, "red": 10}, size=(90, 90))  # The first hash read 16 kB of a file.
+    run = train_float("flat", trainer__max_epochs=1, data__batch_size=4)
+    path = write(run.dir, CPU, output=name)
+    capsys.readouterr()
+    assert evaluate(path, CPU | {"data.root": shutil.move("flat", "moved")}).metrics["val/count"] == 4
+    assert "Warning" not in capsys.readouterr().out
 
 
 def test_a_file_of_version_1_still_opens():

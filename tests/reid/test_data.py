@@ -7,12 +7,13 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 
-from lightning_recipes import RecipeError, check, pack, predict
+from lightning_recipes import Interrupted, RecipeError, check, pack, predict
 from lightning_recipes.reid.config import AugmentConfig
 from lightning_recipes.reid.data import IdentityBatches, ReidDataModule, for_training
 from lightning_recipes.reid.retrieval import has_match
 from lightning_recipes.schema.spec import InputSpec
 from support.reid import tiny, train_tiny, write_identities, write_image, write_market
+from support.runs import stop_at
 
 MARKET = "42 train images of 7 identities; 6 val queries in a gallery of 12"
 
@@ -262,6 +263,18 @@ def test_a_pack_and_a_table_keep_their_sources_protocol(parts, prefix, queries, 
     check("demo_reid", tiny("herd", data__batch_size=4), output="table.csv")
     for root in ("herd", "packed", "table.csv"):
         assert f"{queries} test queries in a gallery of {gallery} " in ReidDataModule(root, splits=["test"]).summary()
+
+
+def test_a_run_from_before_closed_sets_keeps_its_protocol_when_it_resumes(tmp_path):
+    for split, animal, shot in np.ndindex(3, 6, 3):
+        write_image(tmp_path / "herd" / ("train", "val", "test")[split] / f"cow{animal}/{shot}.png", animal, split)
+    unbroken = train_tiny("herd", data__closed_set=False)
+    with pytest.raises(Interrupted):
+        train_tiny("herd", data__closed_set=False, run_dir="old", **stop_at(1))
+    config = tmp_path / "old" / "config.yaml"
+    config.write_text(config.read_text().replace("  closed_set: false\n", ""))
+    assert "closed_set" not in config.read_text()
+    assert train_tiny("herd", run_dir="old", resume="auto").metrics == unbroken.metrics
 
 
 def test_a_key_says_whether_a_set_is_closed_also_under_a_root_of_its_own(tmp_path, capsys):

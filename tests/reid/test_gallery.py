@@ -152,6 +152,8 @@ def test_the_embeddings_of_release_0_1_serve_as_a_gallery(run, other, people, ca
     Path("saved/paths.csv").write_text("".join(f"{line}\r\n" for line in ["path", *files]))
     with pytest.raises(RecipeError, match="made by another model"):
         matches(other, "saved")
+    predict(run, {"append": True}, input="asked", output=shutil.copytree("saved", "grown"))
+    assert not Path("grown/backup").exists()
     shutil.rmtree(people)
     assert plain(matches(run, "saved")) == expected
     assert "does not say which model" in capsys.readouterr().out

@@ -59,6 +59,7 @@ def to_json(content: object, indent: int | None = None) -> str:
 
 
 def write_csv(target: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Replaces a file with a table in UTF-8, in which no cell runs as a spreadsheet's formula."""
     with (
         atomic_file(target) as draft,
         draft.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,

@@ -50,6 +50,8 @@ _PICTURE_SIDE = 1024
 
 @dataclass(frozen=True)
 class Prediction:
+    """A classifier's answer for one image."""
+
     path: Path | None
     """None for an image that was given in memory."""
     label: str
@@ -69,6 +71,7 @@ class Prediction:
 
     @property
     def accepted(self) -> bool:
+        """Whether the model gives an answer."""
         return not self.reason
 
 
@@ -135,7 +138,7 @@ class Classifier(Predictor):
         min_recall: float | None = None,
         negative: str | None = None,
     ) -> list[Prediction]:
-        """The options are those of the `predict` command."""
+        """Classifies one image or several. The options are those of the `predict` command."""
         given = {"top_k": top_k, "min_precision": min_precision, "false_reject": false_reject}
         options = checked(ClassifierOptions, given | {"min_recall": min_recall, "negative": negative})
         images, rule = as_list(images), self._abstention(options)

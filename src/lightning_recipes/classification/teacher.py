@@ -25,7 +25,9 @@ from lightning_recipes.schema.spec import InputSpec
 
 
 class Teacher:
-    """It is not a `Module`, so no optimizer, checkpoint, DDP wrapper or call of `train()` ever reaches it.
+    """A frozen network to distil from.
+
+    It is not a `Module`, so no optimizer, checkpoint, DDP wrapper or call of `train()` ever reaches it.
 
     Args:
         network: A trained classifier with the student's classes, in the same order.

@@ -14,6 +14,7 @@ from lightning_recipes.classification.task import Classification
 from lightning_recipes.config.checks import warn_of_unused
 from lightning_recipes.config.compose import Recipe
 from lightning_recipes.config.overrides import Overrides, as_mapping, take_options
+from lightning_recipes.core.facts import without_training_images
 from lightning_recipes.engine.distributed.hardware import choose_hardware
 from lightning_recipes.engine.models import Model, ModelPath, open_model
 from lightning_recipes.exporting.data import ModelData
@@ -116,8 +117,7 @@ def _describe(model: Model, data: ModelData, metrics: dict[str, float]) -> Descr
     """Returns all that opening the file needs, and the data that it was scored on."""
     kept = model.config.model_dump(mode="json", include={"recipe", "model", "data", "augment", "loss", "scoring"})
     facts = model.saved_facts or (data.datamodule or model).facts
-    # The training images' names and features can outweigh a small network, and no code protects the header.
-    small = facts.model_dump(mode="json", exclude={"split": {"trained"}, "references": True})
+    small = without_training_images(facts, "references")  # No code protects the header.
     config, step = {"task": "int8", **kept}, model.step
     return Description(config=config, spec=model.spec, facts=small, step=step, metrics=metrics)
 

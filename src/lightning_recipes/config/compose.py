@@ -158,7 +158,8 @@ def _resumed(run: Path, request: RecipeConfig | dict[str, Any], trust: bool) -> 
     # Beside a whole config of the user's, the stored one is only compared, by the schema of its task.
     only_compared = isinstance(request, RecipeConfig) and request.task == stored.get("task")
     require_trust({} if only_compared else stored, run / "config.yaml", trust)
-    saved = with_overrides(stored, None)
+    older = config_type_of(stored.get("task")).older_values
+    saved = with_overrides(stored, {key: older[key] for key in older.keys() - flatten(stored)})
     asked = request if isinstance(request, RecipeConfig) else with_overrides(stored, request)
     asked = with_overrides(asked.plain(), _pinned_keys(asked, saved) | {"resume": run, "run_dir": run})
     length = {"trainer": asked.trainer.model_dump(include={"max_epochs", "max_steps"})}
@@ -172,6 +173,7 @@ def _pinned_keys(asked: RecipeConfig, saved: RecipeConfig) -> dict[str, Any]:
     tags = [key for key, value in wanted.items() if key.endswith(".pretrained") and value is True]
     definitions = [key for key in ("model.definition", "teacher.definition") if key in wanted]
     pinned = {key: before[key] for key in (*tags, *definitions) if before.get(key) or (key in tags and saved.init_from)}
+    pinned |= {key: before[key] for key in saved.older_values if wanted.get(key) is None}
     if saved.init_from:  # Its file may have set a task's own keys of the network, where the recipe leaves them off.
         own = {
             f"model.{key}": field for key, field in fields(type(saved.model)).items() if key not in fields(ModelConfig)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -19,6 +20,12 @@ class Facts(BaseModel):
     source_fingerprint: str = ""
     """Covers the training and validation data before any cut, so the folds of one data set share it."""
     split: SavedSplit = SavedSplit()
+
+
+def without_training_images(facts: Facts, *others: str) -> dict[str, Any]:
+    """Returns the facts as data for a small file, which the list of those images could outweigh, less `others`."""
+    left_out: Any = {"split": {"trained": {"marks"}}} | dict.fromkeys(others, True)
+    return facts.model_dump(mode="json", exclude=left_out)
 
 
 @dataclass

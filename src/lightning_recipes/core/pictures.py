@@ -27,6 +27,8 @@ class Tile(BaseModel):
 
 
 class Gallery(BaseModel):
+    """Rows of small pictures with captions."""
+
     title: str
     note: str = ""
     rows: list[list[Tile]]
@@ -45,6 +47,8 @@ class Grid(BaseModel):
 
 
 class Chart(BaseModel):
+    """Lines by name, each as its x and its y values."""
+
     title: str
     note: str = ""
     x_label: str = "step"

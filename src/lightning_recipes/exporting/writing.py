@@ -19,7 +19,7 @@ from lightning_recipes.base.outputs import Outputs
 from lightning_recipes.base.paths import utf8_name
 from lightning_recipes.base.system import shell_word
 from lightning_recipes.base.text import to_json
-from lightning_recipes.core.facts import Facts
+from lightning_recipes.core.facts import Facts, without_training_images
 from lightning_recipes.core.predictor import OnnxForm
 from lightning_recipes.engine.distributed.hardware import choose_hardware
 from lightning_recipes.engine.models import Model, open_model
@@ -168,9 +168,7 @@ def run_record(config: RecipeConfig, facts: Facts, form: OnnxForm, step: int) ->
     keys = config.model_dump(mode="json", include=_SCORING_KEYS)
     for section, name in (key.split(".") for key in (*BUILT_IN_KEYS, *_TRAINING_PATHS)):
         keys.get(section, {}).pop(name, None)
-    # The list of training images can outweigh a small network, and the form's facts have keys of their own.
-    left_out: Any = {"split": {"trained": {"marks"}}} | dict.fromkeys(form.metadata, True)
-    kept = facts.model_dump(mode="json", exclude=left_out)
+    kept = without_training_images(facts, *form.metadata)  # The form's facts have keys of their own.
     if not config.data.root:
         kept["split"]["root"] = None
     return {"config": keys, "facts": kept, "step": step}

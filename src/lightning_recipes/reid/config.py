@@ -137,6 +137,8 @@ class ScoringConfig(Section):
 
 
 class ReidConfig(RecipeConfig):
+    older_values: ClassVar = {"data.closed_set": False}
+
     monitor: str = "val/map"
     """The score that picks `best.ckpt` and ranks a sweep."""
     data: ReidDataConfig = Field(default_factory=ReidDataConfig)

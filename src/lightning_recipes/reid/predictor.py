@@ -132,7 +132,7 @@ class Reidentifier(Predictor):
         trained, own = self._facts.trained_identities, None
         # An older run does not say whom it was trained on, so a gallery's own identities might flatter it.
         if not (is_chosen or (trained is None and self._calibration)):
-            own = OwnStrangers(identities, set(trained or ()), rate)
+            own = OwnStrangers(identities, trained, rate)
         if own and own.are_enough:
             return own.threshold
         try:

@@ -78,6 +78,8 @@ class ModuleConfig(Replaceable):
 
 
 class RecipeConfig(Section):
+    """The keys that every recipe has. A task subclasses it to add its own."""
+
     recipe: UsedByAll[str] = "custom"
     """The recipe's name."""
     task: UsedByAll[str] = ""
@@ -121,6 +123,8 @@ class RecipeConfig(Section):
 
     resumable_keys: ClassVar[tuple[str, ...]] = ()
     """The task's own keys that a resumed run may change."""
+    older_values: ClassVar[Mapping[str, Any]] = {}
+    """What a run that was saved before such a key existed continues with, where the key's default would change it."""
     training_keys: ClassVar[tuple[str, ...]] = ()
     """The task's own sections that only training reads."""
     scoring_keys: ClassVar[tuple[str, ...]] = ("module", "metrics")

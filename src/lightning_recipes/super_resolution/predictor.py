@@ -45,6 +45,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Upscaled:
+    """An upscaler's output for one image."""
+
     path: Path | None
     """The input's path. It is None for an image that was given in memory."""
     pixels: np.ndarray
@@ -82,7 +84,7 @@ class Upscaler(Predictor):
         return to_rcan_it(weights) if isinstance(self.network, RCAN) and self.network.upsampler_activation else weights
 
     def predict(self, images: ImageSource | Iterable[ImageSource], *, scale: float | None = None) -> list[Upscaled]:
-        """With `scale`, each output is resized to so many times its input."""
+        """Enlarges one image or several. With `scale`, each output is resized to so many times its input."""
         scale, pixel_range = checked(UpscalerOptions, {"scale": scale}).scale, self.spec.pixel_range
         return [self._upscaled(read_bitmap(image, pixel_range), path_of(image), scale) for image in as_list(images)]
 

@@ -35,7 +35,8 @@ class Hardware:
         if self.accelerator == "cuda":
             kind = torch.cuda.get_device_name(self.devices[0])
         else:
-            kind = "Apple GPU" if self.accelerator == "mps" else f"CPU process ({torch.get_num_threads()} threads)"
+            threads = "1 thread" if (count := torch.get_num_threads()) == 1 else f"{count} threads"
+            kind = "Apple GPU" if self.accelerator == "mps" else f"CPU process ({threads})"
         return f"{len(self.devices)} × {kind}" + (f" on each of {self.nodes} nodes" if self.nodes > 1 else "")
 
 

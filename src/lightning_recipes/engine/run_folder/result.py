@@ -111,6 +111,7 @@ class Run:
     """A run folder. Its properties read the files, so they follow a run that is still going."""
 
     dir: Path
+    """The folder, as an absolute path."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dir", absolute(self.dir))
@@ -127,6 +128,7 @@ class Run:
 
     @property
     def result(self) -> Result:
+        """The contents of `result.json`."""
         path = self.dir / "result.json"
         try:
             content = read_json(path)

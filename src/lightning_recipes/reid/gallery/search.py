@@ -24,6 +24,8 @@ SAME_IMAGE = 0.98
 
 @dataclass(frozen=True)
 class Embedding:
+    """A re-identification model's output for one image."""
+
     path: Path | None
     """It is None for an image that was given in memory."""
     vector: np.ndarray
@@ -32,12 +34,15 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Match:
+    """An image of a gallery that resembles a query."""
+
     position: int
     """The image's place in the gallery."""
     path: Path | None
     score: float
     """The cosine similarity; with re-ranking, 1 − the re-ranked distance."""
     identity: str | None = None
+    """Whom it shows, if the gallery knows."""
     accepted: bool | None = None
     """Whether the cosine reaches the threshold for `false_accept`. None where no rate was given."""
 

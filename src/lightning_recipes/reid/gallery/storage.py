@@ -294,7 +294,8 @@ def write_gallery(
     before, keeps_some = earlier.entries, not set(earlier.entries.paths).isdisjoint(entries.paths)
     guarded = before.subset([at for at, path in enumerate(before.paths) if not (keeps_some and may_change(path))])
     lost = set(zip(guarded.paths, guarded.identities, _row_sums(guarded.vectors.blocks()).tolist(), strict=True))
-    lost.difference_update(zip(entries.paths, entries.identities, sums.tolist(), strict=True) if lost else ())
+    for identities in (entries.identities, [""] * len(entries)) if lost else ():  # Gaining an identity is no loss.
+        lost.difference_update(zip(entries.paths, identities, sums.tolist(), strict=True))
     try:
         with atomic_dir(folder / _NEXT) as draft:
             columns = dict(zip(_COLUMNS, entries.columns, strict=True))

@@ -28,7 +28,9 @@ class OwnStrangers:
     stay in the gallery, and are not tried against it. An image with no identity might be anyone's, and is neither.
     """
 
-    def __init__(self, identities: Sequence[str], trained: Collection[int], false_accept: float) -> None:
+    def __init__(self, identities: Sequence[str], trained: Collection[int] | None, false_accept: float) -> None:
+        """`trained` is None where it is not known whom the model was trained on."""
+        self.is_sure, trained = trained is not None, set(trained or ())
         numbers = {name: number for number, name in enumerate(filter(None, dict.fromkeys(identities)))}
         self.owners = np.array([numbers.get(name, -1) for name in identities], np.int64)
         untrained = [number for name, number in numbers.items() if name_checksum(name) not in trained]
@@ -63,6 +65,8 @@ class OwnStrangers:
         # Two identities that look alike are counted from both sides, so the trials are worth half.
         trials = effective_size((best >= cosine)[:, None], owners).item() / 2
         evidence = f"{len(owners.unique()):,} of the gallery's own identities, each a stranger to the others"
+        if not self.is_sure:
+            evidence += ". If the model was trained on some of them, it may be more"
         return Threshold(cosine, self.false_accept, evidence, trials)
 
     def _best_cosines(self, gallery: Entries) -> Tensor:

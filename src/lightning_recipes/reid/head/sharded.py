@@ -26,6 +26,8 @@ _ROWS_PER_SEED = 1024
 
 
 class HeadOutput(NamedTuple):
+    """What a `ShardedHead` gives for a batch."""
+
     loss: Tensor
     """The mean over the global batch, the same on every rank. A replicated head's is over this rank's batch."""
     top1: Tensor
