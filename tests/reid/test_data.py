@@ -265,7 +265,7 @@ def test_a_pack_and_a_table_keep_their_sources_protocol(parts, prefix, queries, 
         assert f"{queries} test queries in a gallery of {gallery} " in ReidDataModule(root, splits=["test"]).summary()
 
 
-def test_a_run_from_before_closed_sets_keeps_its_protocol_when_it_resumes(tmp_path):
+def test_a_run_from_before_closed_sets_keeps_its_protocol_when_it_resumes(tmp_path, capsys):
     for split, animal, shot in np.ndindex(3, 6, 3):
         write_image(tmp_path / "herd" / ("train", "val", "test")[split] / f"cow{animal}/{shot}.png", animal, split)
     unbroken = train_tiny("herd", data__closed_set=False)
@@ -275,6 +275,7 @@ def test_a_run_from_before_closed_sets_keeps_its_protocol_when_it_resumes(tmp_pa
     config.write_text(config.read_text().replace("  closed_set: false\n", ""))
     assert "closed_set" not in config.read_text()
     assert train_tiny("herd", run_dir="old", resume="auto").metrics == unbroken.metrics
+    assert "are training identities" not in capsys.readouterr().out
 
 
 def test_a_key_says_whether_a_set_is_closed_also_under_a_root_of_its_own(tmp_path, capsys):
