@@ -4,7 +4,7 @@
 # Source:   Real-ESRGAN's compact network, trained on noise of unknown strength as the blind DnCNN is (Zhang et
 #           al., 2017), and with L1
 # Command:  python train.py recipe=denoise data.root=~/photos
-# Proof:    trained: 28.94 dB on seven of Set12 with noise of σ = 25, from 20.38, after training on 118 photos. DnCNN,
+# Proof:    trained: 28.95 dB on seven of Set12 with noise of σ = 25, from 20.38, after training on 118 photos. DnCNN,
 #           which is seven times as large and trained for that σ alone, has 30.21
 # Cost:     about ten minutes on one CPU core
 defaults:

@@ -5,8 +5,8 @@
 #           milder degradation and L1 alone
 # Command:  python train.py recipe=sr_photo data.root=~/photos
 # Proof:    trained: 29.70 dB on a degraded Set5 at ×2 after training on 118 photos, where bicubic has 28.11 and
-#           sr_small 28.06; 34.47 dB on the clean Set5, where they have 33.68 and 37.10
-# Cost:     about ten minutes on one CPU core
+#           sr_small 28.06; 34.33 dB on the clean Set5, where they have 33.68 and 37.14
+# Cost:     about 12 minutes on one CPU core
 defaults:
   - /schedule/polynomial
   - _self_

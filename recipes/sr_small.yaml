@@ -3,8 +3,8 @@
 #
 # Source:   EDSR's residual blocks, as a correction to bicubic
 # Command:  python train.py recipe=sr_small data.root=~/photos
-# Proof:    trained: 37.10 dB on Set5 at ×2 after training on 118 photos, where bicubic has 33.68 (docs/benchmarks.md)
-# Cost:     about 11 minutes on two CPU cores
+# Proof:    trained: 37.14 dB on Set5 at ×2 after training on 118 photos, where bicubic has 33.68 (docs/benchmarks.md)
+# Cost:     about 12 minutes on one CPU core
 defaults:
   - /schedule/polynomial
   - _self_

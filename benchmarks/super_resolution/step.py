@@ -49,7 +49,7 @@ def recipe(photos: Path, batch: int, steps: int, groups: int) -> list[float]:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--batch", type=int, default=2)
-    arguments.add_argument("--steps", type=int, default=3, help="timed steps, after one that warms up")
+    arguments.add_argument("--steps", type=int, default=12, help="timed steps, after one that warms up")
     arguments.add_argument("--groups", type=int, default=10, help="fewer, to try the script")
     given = arguments.parse_args()
     setting = (given.batch, given.steps, given.groups)
