@@ -33,7 +33,7 @@ class Normalize(nn.Module):
 
 
 def luma(images: Tensor) -> Tensor:
-    """Returns BT.601's Y of N×C×H×W floats, from 0 to 1. A grey image is its own."""
+    """Returns BT.601's Y of N×C×H×W floats, in their own range. A grey image is its own."""
     if images.shape[1] == 1:
         return images
     red, green, blue = images.split(1, 1)
