@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -33,7 +34,12 @@ def _seeded(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
+    """The tests write 8 GB in all, so each folder is emptied. Removing it would leave pytest's link to it broken."""
     monkeypatch.chdir(tmp_path)
+    yield
+    monkeypatch.undo()
+    shutil.rmtree(tmp_path, ignore_errors=True)
+    tmp_path.mkdir(exist_ok=True)
 
 
 @pytest.fixture
