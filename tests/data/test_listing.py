@@ -72,3 +72,11 @@ def test_a_set_of_unread_files_is_refused_for_that(tmp_path):
     write(tmp_path, {"cat/1.dcm": "", "dog/2.dcm": ""})
     with pytest.raises(RecipeError, match=r"2 file\(s\) in a format that is not read"):
         read(tmp_path)
+
+
+def test_what_lies_beside_the_data_is_not_in_its_account(tmp_path, capsys):
+    write(tmp_path / "pets", PETS)
+    (tmp_path / "latest").symlink_to("nowhere")
+    os.mkfifo(tmp_path / "pipe")
+    assert read(tmp_path / "pets", splits=["train"]) == {"train": TRAIN}
+    assert "Left out" not in capsys.readouterr().out

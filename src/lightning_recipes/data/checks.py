@@ -14,7 +14,7 @@ from lightning_recipes.base.console import say
 from lightning_recipes.base.errors import RecipeError, format_truncated
 from lightning_recipes.base.outputs import csv_header, is_unedited
 from lightning_recipes.base.text import read_text
-from lightning_recipes.data.findings import BY_TABLE, OR_NO_GROUPS, Findings, as_keys
+from lightning_recipes.data.findings import BY_TABLE, OR_NO_GROUPS, Findings, as_keys, off_the_account
 from lightning_recipes.data.labels.rows import FileFinder
 from lightning_recipes.data.labels.sheets import Sheet, sidecar_sheet
 from lightning_recipes.data.labels.tables import is_group_title, label_keys, open_table, titles_for
@@ -188,6 +188,7 @@ def _companions(images: ImageList, has_keys: bool) -> Iterator[str]:
 # Tables that were not used
 
 
+@off_the_account()
 def report_unused_tables(found: SampleTable, root: Path, options: ReadOptions, findings: Findings) -> bool:
     """Reports the tables in and beside `root` that say more of these images than was read, and whether any has labels.
 

@@ -127,6 +127,16 @@ def first_few(problems: Iterable[str], shown: int = _SHOWN) -> str:
     return "\n".join(lines[:shown] + more * (len(lines) > shown))
 
 
+@contextmanager
+def off_the_account() -> Iterator[None]:
+    """For a look around the data, where what listing passes over is not the data's own."""
+    token = _passed_over.set(None)
+    try:
+        yield
+    finally:
+        _passed_over.reset(token)
+
+
 def pass_over(entry: os.DirEntry[str], why: str = "") -> None:
     """Notes a file that is not named as an image, or with `why` a link that is not followed."""
     if (passed := _passed_over.get()) is not None and entry.name.lower() not in _LITTER:

@@ -189,7 +189,8 @@ class SuperResolution(Task[SuperResolutionConfig, SuperResolutionFacts]):
         load_weights(network, weights, [*self.config.init_exclude, *[upsampler] * self._has_new_upsampler])
         if self.config.loss.gan_weight and weights.description and weights.path.suffix == ".ckpt":
             state = read_torch_file(weights.path)["state_dict"]
-            self._discriminator = _of_layer(state, "discriminator")
+            own = {key: tensor for key, tensor in state.items() if key.startswith("discriminator.")}
+            self._discriminator = _of_layer(own, "discriminator")
 
     def _warn_of_other_settings(self, weights: Weights) -> None:
         """Some arguments change what weights mean, but not their shapes."""
