@@ -57,7 +57,7 @@ gpu-wheels:
 	@# Hydra's parser has no published wheel.
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$(WHEELS)" "antlr4-python3-runtime==4.9.*"
 	$(DOWNLOAD) "hydra-core~=1.3.2" "pydantic>=2.11" braceexpand chardet joblib lazy-loader lmdb psutil
-	$(DOWNLOAD) --no-deps imagecodecs pi-heif
+	$(DOWNLOAD) --no-deps filelock imagecodecs onnx-ir pi-heif spandrel timm
 	@du -sh "$(WHEELS)"
 
 # Changes nothing on the machine: any wheels are unpacked into a temporary folder. PACKAGES names a folder of packages.

@@ -14,7 +14,11 @@ html_theme, html_title, html_show_copyright = "furo", project, False
 
 myst_heading_anchors = 4
 default_role = "literal"  # Docstrings mark code as Markdown does.
+# Members that only our own modules call on each other. What the reference lists is promised.
+internal = """later_scores match_classes older_values soft_loss threshold_finder unaugmented_train_set uncropped
+use_classes warn_if_changed"""
 autodoc_default_options = {"members": True, "imported-members": True, "member-order": "bysource"}
+autodoc_default_options["exclude-members"] = ",".join(internal.split())
 autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
 python_maximum_signature_line_length = 88
