@@ -12,6 +12,7 @@ from support.classification import write_classes
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Its import would ask the network for a newer version.
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # Tests expect a CPU's exact results, and its two ranks.
 
 
 @pytest.fixture(scope="session", autouse=True)
