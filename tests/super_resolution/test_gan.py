@@ -120,6 +120,13 @@ def test_the_discriminator_continues_and_is_in_no_export(run, keys, monkeypatch)
     assert exported.keys() == load(keys["init_from"]).network.state_dict().keys()
 
 
+def test_a_layer_of_the_upscaler_is_not_taken_for_the_discriminator(keys, capsys):
+    own = keys | {"model._target_": "support.super_resolution.WithOwnDiscriminator", "trainer.max_steps": 1}
+    first = train("sr_gan", own | {"init_from": None, "data.scale": 2})
+    train("sr_gan", own | {"init_from": first.dir, "data.scale": 2})
+    assert "The discriminator continues" in capsys.readouterr().out
+
+
 def test_a_start_brings_its_network_and_not_how_it_was_trained(keys, root, reports, capsys):
     start = CASE.train(root, run_dir="start", **{"model.freeze": True, "data.pixel_range": [0, 200]})
     run = train("sr_gan", keys | {"init_from": start.dir, "trainer.max_steps": 1})

@@ -51,6 +51,12 @@ class Own(nn.Module):
         return self.tail(self.features(self.fixed(images)))
 
 
+class WithOwnDiscriminator(Own):
+    def __init__(self, scale, channels=3):
+        super().__init__(scale, channels)
+        self.discriminator = nn.Linear(1, 1).requires_grad_(False)
+
+
 class Blocks(nn.Module):
     """A user's network that takes only multiples of `side`."""
 
