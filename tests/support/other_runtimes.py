@@ -78,8 +78,21 @@ def difference(run, file):
             return " ".join(str(error).split())[-160:]
         if outputs.shape != expected.shape:
             return f"the shape {outputs.shape}, not {expected.shape}"
-        found.append(np.linalg.norm(outputs - expected) / np.linalg.norm(expected))
+        found.append(distance(outputs, expected))
     return max(found)
+
+
+def distance(outputs, expected):
+    return np.linalg.norm(outputs - expected) / np.linalg.norm(expected)
+
+
+def tolerance(file):
+    """A barely trained network amplifies rounding, so runtimes may differ by as much as its int8 does from its fp32."""
+    name, _, precision = file.stem.rpartition(", ")
+    if not (in_float := file.with_name(f"{name}, fp32.npz")).exists():
+        return TOLERANCES[precision]
+    own, exact = np.load(file.with_suffix(".npz")), np.load(in_float)
+    return max(TOLERANCES[precision], *(distance(own[str(count)], exact[str(count)]) for count in BATCHES))
 
 
 def check(folder, *runtimes):
@@ -89,7 +102,7 @@ def check(folder, *runtimes):
             with ProcessPoolExecutor(1) as pool:  # A runtime may crash.
                 job = pool.submit(difference, RUNTIMES[name], file)
             found = "a crash" if job.exception() else job.result()
-            works = not isinstance(found, str) and found <= TOLERANCES[file.stem.rpartition(" ")[2]]
+            works = not isinstance(found, str) and found <= tolerance(file)
             surprises += not (works or (file.stem, name) in KNOWN_TO_FAIL)
             print(f"{file.stem} in {name}:", "works," if works else "FAILS,", found)
     return surprises or not files
